@@ -1,0 +1,130 @@
+"""The agent that both loops run: it acts, observes and learns, all as pure functions."""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from bdqn_jax import exploration, spaces
+from bdqn_jax.config import Config
+from bdqn_jax.learner import Learner, LearnerState, Weights
+from bdqn_jax.replay import Replay, ReplayState
+from bdqn_jax.spaces import Space
+from bdqn_jax.types import Key, Metrics, Parts, Step, Tree
+
+
+class ActorState(NamedTuple):
+    """What acting changes."""
+
+    replay: ReplayState
+    head: Int[Array, "E"]
+    """The head that each environment follows until its episode ends."""
+    action: Int[Array, "E"]
+    """The action chosen for each environment's present observation, in its own space."""
+    key: Key
+    finite: Bool[Array, ""]
+    """Whether every observation so far was free of NaN and infinity."""
+
+
+class Diagnostics(NamedTuple):
+    """A summary of the latest update."""
+
+    loss: Float[Array, ""]
+    q_value: Float[Array, ""]
+    disagreement: Float[Array, ""]
+    """The standard deviation of Q across heads, averaged over the batch."""
+
+    @classmethod
+    def of(cls, metrics: Metrics) -> "Diagnostics":
+        """Summarise an update's metrics."""
+        return cls(metrics.loss, metrics.q_taken.mean(), metrics.q_taken.std(axis=1).mean())
+
+
+class StudentState(NamedTuple):
+    """What learning changes."""
+
+    learner: LearnerState
+    key: Key
+    metrics: Metrics
+
+
+class Agent:
+    """A learner, its replay and its acting rule, for environments with frames from `space`."""
+
+    def __init__(self, space: Space, actions: range, config: Config, parts: Parts) -> None:
+        self.config, self.actions = config, actions
+        self.learner = Learner(spaces.stack(space, config.frame_stack), actions, config, parts)
+        self.replay = Replay(space, config)
+        self._rule = parts.acting or exploration.named(config)
+
+    def init(self, key: Key, first_obs: Tree) -> tuple[ActorState, StudentState]:
+        """A new agent, with its first actions chosen."""
+        learner_key, actor_key, student_key = jax.random.split(key, 3)
+        learner = self.learner.init(learner_key)
+        per_head = jnp.zeros((self.config.batch_size, self.config.num_heads), jnp.float32)
+        metrics = Metrics(jnp.zeros((), jnp.float32), per_head, per_head)
+        zeros = jnp.zeros(self.config.num_envs, jnp.int32)
+        actor = ActorState(self.replay.init(first_obs), zeros, zeros, actor_key, _finite(first_obs))
+        actor = self._draw_heads(actor, jnp.ones_like(zeros, bool))
+        actor = self.act(actor, learner.weights, self.config.epsilon_start)
+        return actor, StudentState(learner, student_key, metrics)
+
+    def act(
+        self, actor: ActorState, weights: Weights, epsilon: Float[Array, ""] | float
+    ) -> ActorState:
+        """Choose each environment's next action."""
+        key, rule_key, dither_key = jax.random.split(actor.key, 3)
+        q = self.learner.q_values(weights, self.replay.observation(actor.replay))
+        action = jax.vmap(self._rule)(jax.random.split(rule_key, len(q)), q, actor.head)
+        chex.assert_shape(action, (len(q),), custom_message="An acting rule gives one action.")
+        chex.assert_type(action, int, custom_message="An acting rule gives an integer.")
+        action = action.astype(jnp.int32)
+        if self.config.epsilon_start or self.config.epsilon_end:
+            action = exploration.dither(dither_key, action, epsilon, len(self.actions))
+        return actor._replace(action=action + self.actions.start, key=key)
+
+    def observe(self, actor: ActorState, step: Step) -> ActorState:
+        """Store what the chosen actions led to, under masks that are drawn now and kept."""
+        key, mask_key = jax.random.split(actor.key)
+        if self.config.clip_rewards:
+            step = step._replace(reward=jnp.clip(step.reward, -1, 1))
+        mask = self.learner.masks(mask_key, self.config.num_envs)
+        actor = actor._replace(
+            replay=self.replay.add(actor.replay, actor.action, step, mask),
+            key=key,
+            finite=actor.finite & _finite((step.obs, step.first_obs)),
+        )
+        return self._draw_heads(actor, step.ended)
+
+    def restart(self, actor: ActorState, first_obs: Tree) -> ActorState:
+        """Leave the running episodes, whose environments are lost, and begin new ones."""
+        actor = actor._replace(replay=self.replay.restart(actor.replay, first_obs))
+        return self._draw_heads(actor, jnp.ones_like(actor.head, bool))
+
+    def learn(
+        self, student: StudentState, replay: ReplayState, updates: Int[Array, ""]
+    ) -> StudentState:
+        """Make `updates` updates, each on a fresh sample."""
+
+        def update(_: Array, student: StudentState) -> StudentState:
+            key, sample_key = jax.random.split(student.key)
+            batch = self.replay.sample(replay, sample_key)
+            learner, metrics = self.learner.update(student.learner, batch)
+            # A loss that was once not finite stays so, for the driver to find.
+            loss = jnp.where(jnp.isfinite(student.metrics.loss), metrics.loss, student.metrics.loss)
+            return StudentState(learner, key, metrics._replace(loss=loss))
+
+        return lax.fori_loop(0, updates, update, student)
+
+    def _draw_heads(self, actor: ActorState, where: Bool[Array, "E"]) -> ActorState:
+        key, head_key = jax.random.split(actor.key)
+        head = jax.random.randint(head_key, where.shape, 0, self.config.num_heads, jnp.int32)
+        return actor._replace(head=jnp.where(where, head, actor.head), key=key)
+
+
+def _finite(obs: Tree) -> Bool[Array, ""]:
+    floats = [x for x in jax.tree.leaves(obs) if jnp.issubdtype(x.dtype, jnp.floating)]
+    return jnp.array([jnp.isfinite(x).all() for x in floats], bool).all()

@@ -1,0 +1,291 @@
+"""Every setting, defined once: its type, default, unit, limits and help.
+
+The command line, TOML files, Python keywords and the settings page all come from `Config`.
+"""
+
+import dataclasses
+import decimal
+import json
+import math
+import operator
+import re
+import tomllib
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from bdqn_jax.errors import BdqnError, suggestion
+
+STEPS = "environment steps per seed"
+MAX_SEED = 2**32 - 1
+MAX_SIZE = 2**30
+
+_LIMITS = {
+    "at_least": operator.ge,
+    "above": operator.gt,
+    "at_most": operator.le,
+    "below": operator.lt,
+}
+
+
+def _setting(default: Any, text: str, unit: str = "", **limits: float) -> Any:
+    metadata = {"help": text, "unit": unit, "limits": limits}
+    return dataclasses.field(default_factory=lambda: default, metadata=metadata)
+
+
+def _size(default: Any, text: str, unit: str = "") -> Any:
+    return _setting(default, text, unit, at_least=1, at_most=MAX_SIZE)
+
+
+def _fraction(default: float, text: str) -> Any:
+    return _setting(default, text, at_least=0, at_most=1)
+
+
+Arguments = tuple[tuple[str, Any], ...]
+"""Keyword arguments as sorted pairs, so that a `Config` can be hashed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The resolved settings of a run. `presets.resolve` builds one from what users type."""
+
+    # Environment
+    env: str = _setting("", "A built-in task, an envpool id or a gymnasium id.")
+    backend: Literal["auto", "builtin", "envpool", "gymnasium", "gymnax", "jax"] = _setting(
+        "auto", "Where the environment comes from; auto tries builtin, envpool, then gymnasium."
+    )
+    env_args: Arguments = _setting((), "Arguments for the environment, as NAME=VALUE.")
+    num_envs: int = _size(8, "Environments stepped together.", "per seed")
+    max_episode_steps: int = _setting(
+        0, "Truncate episodes here; 0 leaves the environment's own limit.", "steps", at_least=0
+    )
+    frame_stack: int = _setting(
+        1, "Consecutive frames in one observation.", at_least=1, at_most=256
+    )
+    sticky_actions: float = _fraction(0.0, "Chance that the previous action is repeated.")
+    terminal_on_life_loss: bool = _setting(
+        False, "Atari: learn as if a lost life ended the episode. Scores stay whole games."
+    )
+    full_action_space: bool = _setting(False, "Atari: all 18 actions, not the game's own set.")
+    noop_max: int = _size(30, "Atari: most no-op frames at the start of a game.")
+
+    # Run
+    preset: str = _setting("", "Named settings to start from; by default the environment chooses.")
+    label: str = _setting("", "The run's name in plots and comparisons; by default its algorithm.")
+    total_timesteps: int = _setting(200_000, "Length of the run.", STEPS, at_least=1)
+    seed: int = _setting(0, "The first seed.", at_least=0, at_most=MAX_SEED)
+    num_seeds: int = _size(1, "Independent runs, with consecutive seeds.")
+    seeds_per_call: int = _setting(
+        0, "Seeds vmapped into one compiled call; 0 suits it to the machine.", at_least=0
+    )
+    checkpoint_every: int = _setting(
+        100_000, "Time between checkpoints; 0 writes none.", STEPS, at_least=0
+    )
+    python_objects: tuple[str, ...] = _setting(
+        (), "Recorded: the arguments that were Python objects, and must be passed again."
+    )
+
+    # Evaluation
+    eval_every: int = _setting(
+        10_000, "Time between evaluations, probes and stop checks; 0 has none.", STEPS, at_least=0
+    )
+    eval_episodes: int = _setting(
+        10, "Episodes in each evaluation during training.", at_least=0, at_most=MAX_SIZE
+    )
+    eval_per_head: bool = _setting(False, "Evaluate each head as well as the vote.")
+    eval_epsilon: float = _fraction(0.0, "Chance of a random action in evaluation.")
+    eval_max_steps: int = _size(10_000, "Cut an evaluation episode here.", "steps")
+
+    # Exploration
+    algorithm: Literal[
+        "bootstrapped", "dqn", "double-dqn", "thompson", "ensemble", "ucb", "random"
+    ] = _setting("bootstrapped", "A named choice of heads, mask, priors, rules and epsilon.")
+    num_heads: int = _size(10, "Q-heads in the ensemble (K).")
+    mask: Literal["bernoulli", "double-or-nothing", "ones", "poisson", "exponential"] = _setting(
+        "bernoulli", "Distribution of each head's weight for a transition."
+    )
+    mask_prob: float = _setting(0.5, "Chance of a 1 in the bernoulli mask.", above=0, at_most=1)
+    prior_scale: float = _setting(
+        0.0, "Weight of each head's fixed random prior network.", at_least=0
+    )
+    acting: Literal[
+        "bootstrapped", "thompson", "vote", "ucb", "proportional", "softmax", "greedy"
+    ] = _setting("bootstrapped", "How the heads' values become an action in training.")
+    ucb_lambda: float = _setting(1.0, "Weight of the heads' standard deviation in ucb acting.")
+    temperature: float = _setting(0.1, "Temperature of softmax acting.", above=0)
+    epsilon_start: float = _fraction(0.0, "Chance of a random action at the start.")
+    epsilon_end: float = _fraction(0.0, "Chance of a random action after epsilon_steps.")
+    epsilon_steps: int = _setting(
+        0, "Length of epsilon's linear fall; 0 is a tenth of the run.", STEPS, at_least=0
+    )
+
+    # Network
+    torso: Literal["auto", "none", "mlp", "nature", "small", "minatar"] = _setting(
+        "auto", "Layers shared by the heads; auto is nature for images, else mlp or none."
+    )
+    torso_sizes: tuple[int, ...] = _size((), "Widths of the torso's dense layers.")
+    hidden_sizes: tuple[int, ...] = _size((64, 64), "Hidden layer widths of each head.")
+    dueling: bool = _setting(False, "Each head predicts a state value and advantages.")
+    byte_scale: float = _setting(255.0, "Divisor for uint8 observations.", above=0)
+    compute_dtype: Literal["float32", "bfloat16"] = _setting(
+        "float32", "Precision of the layers' products. Parameters and losses stay float32."
+    )
+
+    # Learning
+    gamma: float = _fraction(0.99, "Discount per step.")
+    n_step: int = _setting(1, "Rewards summed before bootstrapping.", at_least=1, at_most=1024)
+    target_rule: Literal["double", "plain"] = _setting(
+        "double", "Which network picks the next action: the online one, or the target (plain)."
+    )
+    target_period: int = _size(100, "Time between target copies.", "gradient updates")
+    loss: Literal["huber", "squared"] = _setting("huber", "Loss on the temporal-difference error.")
+    clip_rewards: bool = _setting(False, "Learn from rewards clipped to [-1, 1]. Scores stay raw.")
+    optimizer: Literal["adam", "rmsprop"] = _setting("adam", "Adam, or DQN's centred RMSProp.")
+    learning_rate: float = _setting(1e-3, "The optimiser's step size.", above=0)
+    optimizer_eps: float = _setting(1e-8, "The constant in the optimiser's denominator.", above=0)
+    max_grad_norm: float = _setting(0.0, "Clip the gradient's norm; 0 does not.", at_least=0)
+    batch_size: int = _size(64, "Transitions in each update.")
+    steps_per_update: float = _setting(
+        4.0,
+        "Replay ratio; below 1 means several updates a step.",
+        "environment steps per update",
+        at_least=1e-4,
+    )
+    learning_starts: int = _setting(1_000, "Time before the first update.", STEPS, at_least=0)
+    buffer_size: int = _size(100_000, "Capacity of replay.", STEPS)
+
+    def __post_init__(self) -> None:
+        """Refuse settings that are each valid, but not together."""
+        if self.seed + self.num_seeds - 1 > MAX_SEED:
+            raise BdqnError(f"The last seed would exceed {MAX_SEED}. Lower seed or num_seeds.")
+        least = self.num_envs * self.n_step
+        if self.buffer_size < least:
+            raise BdqnError(
+                f"buffer_size ({self.buffer_size}) cannot hold n_step steps of each environment. "
+                f"Raise it to at least {least}, or lower num_envs or n_step."
+            )
+        if self.torso == "mlp" and not self.torso_sizes:
+            raise BdqnError("The mlp torso has no layers. Set torso_sizes, or use torso none.")
+
+    @property
+    def seeds(self) -> range:
+        """The seeds that the run covers."""
+        return range(self.seed, self.seed + self.num_seeds)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The settings as plain data, ready for TOML or JSON."""
+        return json.loads(json.dumps(dataclasses.asdict(self) | {"env_args": dict(self.env_args)}))
+
+
+SETTINGS = {field.name: field for field in dataclasses.fields(Config)}
+
+
+def choices(name: str) -> tuple[str, ...]:
+    """The values that a setting accepts, if it is a choice among names."""
+    kind = SETTINGS[name].type
+    return typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
+
+
+def describe(name: str) -> str:
+    """A setting's help, with its unit and its choices."""
+    metadata = SETTINGS[name].metadata
+    unit = f" Unit: {metadata['unit']}." if metadata["unit"] else ""
+    options = f" One of: {', '.join(choices(name))}." if choices(name) else ""
+    return f"{metadata['help']}{unit}{options}"
+
+
+def parse(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Check names and values as users type them, and return them in `Config`'s types."""
+    parsed: dict[str, Any] = {}
+    for typed, value in settings.items():
+        name = typed.replace("-", "_")
+        if name not in SETTINGS:
+            raise BdqnError(f"There is no setting {typed!r}.{suggestion(name, SETTINGS)}")
+        if name in parsed:
+            raise BdqnError(f"{name} is given twice, in two spellings. Remove one.")
+        try:
+            parsed[name] = _convert(name, value)
+        except ValueError as expected:
+            raise BdqnError(f"{name} must be {expected}; got {value!r}.") from None
+    return parsed
+
+
+def _convert(name: str, value: Any) -> Any:
+    """Raises a ValueError whose text says what was expected."""
+    kind, limits = SETTINGS[name].type, SETTINGS[name].metadata["limits"]
+    if kind in (int, float):
+        return number(value, whole=kind is int, **limits)
+    if kind == tuple[int, ...]:
+        return tuple(number(size, whole=True, **limits) for size in _items(value))
+    if kind == tuple[str, ...]:
+        return tuple(map(str, _items(value)))
+    if kind == Arguments:
+        return _arguments(value)
+    if kind is bool:
+        if str(value).lower() not in ("true", "false"):
+            raise ValueError("true or false")
+        return str(value).lower() == "true"
+    if not isinstance(value, str):
+        raise ValueError("text")
+    if not choices(name):
+        return value
+    choice = value.lower().replace("_", "-")
+    if choice not in choices(name):
+        raise ValueError(f"one of {', '.join(choices(name))}")
+    return choice
+
+
+def number(value: Any, *, whole: bool, **limits: float) -> Any:
+    """A finite number within limits, from a number or from text such as 1e6 or 1_000."""
+    try:
+        exact = decimal.Decimal(str(value))
+        finite = math.isfinite(exact)
+    except (decimal.InvalidOperation, ValueError):
+        finite = False
+    if not finite or (whole and exact != exact.to_integral_value()):
+        raise ValueError("a whole number, such as 1000 or 1e3" if whole else "a finite number")
+    result = int(exact) if whole else float(exact)
+    for limit, bound in limits.items():
+        if not _LIMITS[limit](result, bound):
+            raise ValueError(f"{limit.replace('_', ' ')} {bound}")
+    return result
+
+
+def _items(value: Any) -> list[Any]:
+    """A list from a sequence, a single value, or text such as "64,64"."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    return [item for part in parts for item in re.findall(r"[^\s,\[\]()]+", str(part))]
+
+
+def _arguments(value: Any) -> Arguments:
+    if isinstance(value, list | tuple):
+        value = dict(_assignment(item) if isinstance(item, str) else item for item in value)
+    if not isinstance(value, Mapping):
+        raise ValueError("a table of names and values")
+    if not all(map(_is_plain, value.values())):
+        raise ValueError(
+            "text, numbers, booleans, lists and tables, which a run can record "
+            "(for anything else, pass a function that makes the environment)"
+        )
+    return tuple(sorted((name.replace("-", "_"), item) for name, item in value.items()))
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(_is_plain, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float)
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    """NAME=VALUE, where VALUE is read as TOML if it can be, and otherwise is text."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError("NAME=VALUE pairs")
+    if value in ("True", "False"):
+        return name, value == "True"
+    try:
+        return name, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return name, value

@@ -1,0 +1,1 @@
+"""Environments: pure JAX ones for the compiled loop, and envpool and gymnasium for the host."""

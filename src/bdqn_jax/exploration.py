@@ -1,0 +1,96 @@
+"""Acting rules: each turns the heads' values for one observation into an action."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from bdqn_jax.config import Config
+from bdqn_jax.types import ActingRule, Key
+
+
+def argmax(key: Key, values: Float[Array, "... A"]) -> Int[Array, "..."]:
+    """The best action, with ties broken at random."""
+    best = values == values.max(axis=-1, keepdims=True)
+    return jnp.where(best, jax.random.uniform(key, values.shape), -1.0).argmax(axis=-1)
+
+
+def vote(q: Float[Array, "K A"], key: Key | None = None) -> Int[Array, ""]:
+    """The action that most heads prefer.
+
+    With a key, every tie is broken at random. Without, the higher mean value wins it.
+    """
+    if key is None:
+        ballots = _ballots(q.argmax(axis=-1), q.shape[-1])
+        return jnp.where(ballots == ballots.max(), q.mean(axis=0), -jnp.inf).argmax()
+    heads_key, key = jax.random.split(key)
+    return argmax(key, _ballots(argmax(heads_key, q), q.shape[-1]))
+
+
+def _ballots(choices: Int[Array, "K"], num_actions: int) -> Float[Array, "A"]:
+    return jax.nn.one_hot(choices, num_actions).sum(axis=0)
+
+
+def bootstrapped(key: Key, q: Float[Array, "K A"], head: Int[Array, ""]) -> Int[Array, ""]:
+    """Greedy on the head that was drawn for this episode."""
+    return argmax(key, q[head])
+
+
+def thompson(key: Key, q: Float[Array, "K A"], head: Int[Array, ""]) -> Int[Array, ""]:
+    """Greedy on a head drawn afresh for this step."""
+    head_key, key = jax.random.split(key)
+    return argmax(key, jax.random.choice(head_key, q))
+
+
+def majority(key: Key, q: Float[Array, "K A"], head: Int[Array, ""]) -> Int[Array, ""]:
+    """The heads' vote."""
+    return vote(q, key)
+
+
+def greedy(key: Key, q: Float[Array, "K A"], head: Int[Array, ""]) -> Int[Array, ""]:
+    """Greedy on the heads' mean: with one head and an epsilon, this is epsilon-greedy."""
+    return argmax(key, q.mean(axis=0))
+
+
+def ucb(
+    key: Key, q: Float[Array, "K A"], head: Int[Array, ""], weight: float = 1.0
+) -> Int[Array, ""]:
+    """Greedy on the heads' mean plus `weight` standard deviations (Chen et al. 2017)."""
+    return argmax(key, q.mean(axis=0) + weight * q.std(axis=0))
+
+
+def proportional(key: Key, q: Float[Array, "K A"], head: Int[Array, ""]) -> Int[Array, ""]:
+    """Sample in proportion to the episode's head's positive values; evenly if there are none."""
+    weights = jnp.maximum(q[head], 0.0)
+    return jax.random.categorical(key, jnp.where(weights.any(), jnp.log(weights), 0.0))
+
+
+def softmax(
+    key: Key, q: Float[Array, "K A"], head: Int[Array, ""], temperature: float = 1.0
+) -> Int[Array, ""]:
+    """Sample from the softmax of the episode's head's values."""
+    return jax.random.categorical(key, q[head] / temperature)
+
+
+def dither(
+    key: Key, actions: Int[Array, "E"], epsilon: Float[Array, ""] | float, num_actions: int
+) -> Int[Array, "E"]:
+    """Replace each action, with probability `epsilon`, by a uniformly random one."""
+    coin_key, action_key = jax.random.split(key)
+    random = jax.random.randint(action_key, actions.shape, 0, num_actions, actions.dtype)
+    return jnp.where(jax.random.uniform(coin_key, actions.shape) < epsilon, random, actions)
+
+
+def named(config: Config) -> ActingRule:
+    """The acting rule that the settings choose."""
+    rules: dict[str, ActingRule] = {
+        "bootstrapped": bootstrapped,
+        "thompson": thompson,
+        "vote": majority,
+        "greedy": greedy,
+        "ucb": functools.partial(ucb, weight=config.ucb_lambda),
+        "proportional": proportional,
+        "softmax": functools.partial(softmax, temperature=config.temperature),
+    }
+    return rules[config.acting]

@@ -1,0 +1,1 @@
+"""Q-networks: observation encoding, layers, and the ensemble of heads."""

@@ -1,0 +1,195 @@
+"""Replay on the device, updated in place, with each frame stored once.
+
+Frames of all environments share one ring, in order of arrival; an episode's final observation
+is a frame like any other. A transition holds the ring rows of its two observations, and the
+actor reads its own observation through the same rows, so a sampled stack is what it saw.
+Transitions form a second ring, of ticks, in which each environment has a time-ordered lane.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt
+
+from bdqn_jax import spaces
+from bdqn_jax.config import Config
+from bdqn_jax.spaces import Space
+from bdqn_jax.types import Batch, Key, Step, Tree
+
+SPARE_BYTES = 2**27
+"""Room for episodes' first frames: at least this, or a frame for every 32 steps if more."""
+
+
+class Transitions(NamedTuple):
+    """One record per tick and environment. F is the number of frames in an observation."""
+
+    rows: Int[Array, "T E F+1"]
+    """The observation's frames, then the frame that followed."""
+    action: Int[Array, "T E"]
+    reward: Float[Array, "T E"]
+    terminal: Bool[Array, "T E"]
+    ended: Bool[Array, "T E"]
+    mask: Float[Array, "T E K"]
+
+
+class ReplayState(NamedTuple):
+    """The two rings and their cursors."""
+
+    frames: Tree
+    next_row: Int[Array, ""]
+    current: Int[Array, "E F"]
+    """The rows of each environment's present observation."""
+    transitions: Transitions
+    cursor: Int[Array, ""]
+    size: Int[Array, ""]
+    """How many of the latest ticks are whole, with all their frames."""
+    clock: UInt[Array, ""]
+    """Counts ticks, and may wrap: only differences are used."""
+    born: UInt[Array, "R"] | None
+    """When each frame arrived; None if there is room for episodes of any length."""
+
+
+class Replay:
+    """The pure functions of a replay buffer, for frames from `space`."""
+
+    def __init__(self, space: Space, config: Config, spare_bytes: int = SPARE_BYTES) -> None:
+        self.space, self.config = space, config
+        self.lanes, self.stack = config.num_envs, config.frame_stack
+        self.length = math.ceil(config.buffer_size / self.lanes)
+        frame_bytes = sum(
+            math.prod(field.shape) * np.dtype(field.dtype).itemsize
+            for field in jax.tree.leaves(space)
+        )
+        # A tick adds a frame per environment, and another for each episode that starts.
+        steps = (self.length + self.stack + 1) * self.lanes
+        least = 2 * (self.stack + 2) * self.lanes
+        spare = min(steps, max(steps // 32, spare_bytes // max(1, frame_bytes), least))
+        self.capacity, self._may_run_short = steps + spare, spare < steps
+
+    def init(self, first_obs: Tree) -> ReplayState:
+        """An empty buffer in which each environment stands at its first observation."""
+        shape = (self.length, self.lanes)
+        zero = jnp.zeros((), jnp.int32)
+        transitions = Transitions(
+            rows=jnp.zeros((*shape, self.stack + 1), jnp.int32),
+            action=jnp.zeros(shape, jnp.int32),
+            reward=jnp.zeros(shape, jnp.float32),
+            terminal=jnp.zeros(shape, bool),
+            ended=jnp.zeros(shape, bool),
+            mask=jnp.zeros((*shape, self.config.num_heads), jnp.float32),
+        )
+        state = ReplayState(
+            frames=spaces.zeros(self._flat_space, self.capacity),
+            next_row=zero,
+            current=jnp.zeros((self.lanes, self.stack), jnp.int32),
+            transitions=transitions,
+            cursor=zero,
+            size=zero,
+            clock=jnp.zeros((), jnp.uint32),
+            born=jnp.full(self.capacity, 2**31, jnp.uint32) if self._may_run_short else None,
+        )
+        return self._begin(state, first_obs, jnp.ones(self.lanes, bool))
+
+    def observation(self, state: ReplayState) -> Tree:
+        """What each environment sees now."""
+        return self._read(state, state.current)
+
+    def add(
+        self, state: ReplayState, action: Int[Array, "E"], step: Step, mask: Float[Array, "E K"]
+    ) -> ReplayState:
+        """Record one tick."""
+        state = state._replace(clock=state.clock + 1, size=jnp.minimum(state.size + 1, self.length))
+        state, row = self._write(state, step.obs, jnp.ones(self.lanes, bool))
+        rows = jnp.concatenate([state.current, row[:, None]], axis=1)
+        record = Transitions(rows, action, step.reward, step.terminal, step.ended, mask)
+        state = state._replace(
+            current=rows[:, 1:],
+            transitions=jax.tree.map(
+                lambda ring, new: lax.dynamic_update_index_in_dim(ring, new, state.cursor, 0),
+                state.transitions,
+                record,
+            ),
+            cursor=(state.cursor + 1) % self.length,
+        )
+        return self._begin(state, step.first_obs, step.ended)
+
+    def restart(self, state: ReplayState, first_obs: Tree) -> ReplayState:
+        """Truncate every running episode, and begin new ones."""
+        ended = state.transitions.ended.at[state.cursor - 1].set(True)
+        state = state._replace(
+            transitions=state.transitions._replace(ended=ended),
+            clock=state.clock + 1,
+            size=jnp.minimum(state.size, self.length - 1),  # The new frames take a tick's room.
+        )
+        return self._begin(state, first_obs, jnp.ones(self.lanes, bool))
+
+    def sample(self, state: ReplayState, key: Key) -> Batch:
+        """A batch of n-step transitions, uniform over all that are stored."""
+        index = jax.random.randint(key, (self.config.batch_size,), 0, state.size * self.lanes)
+        return self.gather(state, age=index // self.lanes, lane=index % self.lanes)
+
+    def gather(self, state: ReplayState, *, age: Int[Array, "B"], lane: Int[Array, "B"]) -> Batch:
+        """The n-step transitions that began `age` ticks before the latest one."""
+        stored, gamma = state.transitions, self.config.gamma
+        ahead = jnp.arange(self.config.n_step)[None]
+        tick = (state.cursor - 1 - age[:, None] + ahead) % self.length
+        window = tick, lane[:, None]
+
+        # The window closes at an episode's end, or at the latest step that has happened.
+        closes = stored.terminal[window] | stored.ended[window] | (ahead == age[:, None])
+        extra_steps = jnp.where(closes, ahead, self.config.n_step - 1).min(axis=1)
+        weights = jnp.asarray(gamma ** np.arange(self.config.n_step), jnp.float32)
+        rewards = jnp.where(ahead <= extra_steps[:, None], stored.reward[window], 0.0)
+        first = tick[:, 0], lane
+        final = (tick[:, 0] + extra_steps) % self.length, lane
+        return Batch(
+            obs=self._read(state, stored.rows[first][:, :-1]),
+            action=stored.action[first],
+            reward=(rewards * weights[None]).sum(axis=1),
+            discount=jnp.where(stored.terminal[final], 0.0, weights[extra_steps]),
+            next_obs=self._read(state, stored.rows[final][:, 1:]),
+            mask=stored.mask[first],
+        )
+
+    def _begin(self, state: ReplayState, first_obs: Tree, where: Bool[Array, "E"]) -> ReplayState:
+        """Start episodes. The first frame fills the whole stack."""
+        state, row = self._write(state, first_obs, where)
+        return state._replace(current=jnp.where(where[:, None], row[:, None], state.current))
+
+    def _write(
+        self, state: ReplayState, obs: Tree, where: Bool[Array, "E"]
+    ) -> tuple[ReplayState, Int[Array, "E"]]:
+        """Append some environments' frames, and say which rows they took."""
+        count = jnp.cumsum(where, dtype=jnp.int32)
+        row = jnp.where(where, (state.next_row + count - 1) % self.capacity, self.capacity)
+        frames = jax.tree.map(
+            lambda ring, new: ring.at[row].set(new.reshape(self.lanes, -1), mode="drop"),
+            state.frames,
+            obs,
+        )
+        state = state._replace(frames=frames, next_row=(state.next_row + count[-1]) % self.capacity)
+        if state.born is not None:
+            # A frame is part of the `stack` transitions after its own: retire them with it.
+            age = jnp.minimum(state.clock - state.born.at[row].get(mode="clip"), 2**31 - 1)
+            whole = jnp.where(where, age.astype(jnp.int32) - self.stack, state.size).min()
+            state = state._replace(
+                size=jnp.minimum(state.size, whole),
+                born=state.born.at[row].set(state.clock, mode="drop"),
+            )
+        return state, row
+
+    def _read(self, state: ReplayState, rows: Int[Array, "B F"]) -> Tree:
+        return jax.tree.map(
+            lambda field, ring: ring[rows].reshape(len(rows), *field.stack(self.stack).shape),
+            self.space,
+            state.frames,
+        )
+
+    @property
+    def _flat_space(self) -> Space:
+        """Frames are stored flat, so that an accelerator need not pad their axes."""
+        return jax.tree.map(lambda f: spaces.Field((math.prod(f.shape),), f.dtype), self.space)
