@@ -12,8 +12,9 @@ from bdqn_jax import exploration, spaces
 from bdqn_jax.config import Config
 from bdqn_jax.learner import Learner, LearnerState, Weights
 from bdqn_jax.replay import Replay, ReplayState
+from bdqn_jax.sharding.placement import Placement
 from bdqn_jax.spaces import Space
-from bdqn_jax.types import Key, Metrics, Parts, Step, Tree
+from bdqn_jax.types import Batch, Key, Parts, Step, Tree
 
 
 class ActorState(NamedTuple):
@@ -29,48 +30,40 @@ class ActorState(NamedTuple):
     """Whether every observation so far was free of NaN and infinity."""
 
 
-class Diagnostics(NamedTuple):
-    """A summary of the latest update."""
-
-    loss: Float[Array, ""]
-    q_value: Float[Array, ""]
-    disagreement: Float[Array, ""]
-    """The standard deviation of Q across heads, averaged over the batch."""
-
-    @classmethod
-    def of(cls, metrics: Metrics) -> "Diagnostics":
-        """Summarise an update's metrics."""
-        return cls(metrics.loss, metrics.q_taken.mean(), metrics.q_taken.std(axis=1).mean())
-
-
 class StudentState(NamedTuple):
     """What learning changes."""
 
     learner: LearnerState
     key: Key
-    metrics: Metrics
+    loss: Float[Array, ""]
+    """The latest update's loss. Once it is not finite it stays so, for the driver to find."""
+    q_taken: Float[Array, "B K"]
+    """The values in the latest batch."""
 
 
 class Agent:
     """A learner, its replay and its acting rule, for environments with frames from `space`."""
 
-    def __init__(self, space: Space, actions: range, config: Config, parts: Parts) -> None:
-        self.config, self.actions = config, actions
+    def __init__(
+        self, space: Space, actions: range, config: Config, parts: Parts, placement: Placement
+    ) -> None:
+        self.config, self.actions, self.placement = placement.per_actor(config), actions, placement
         self.learner = Learner(spaces.stack(space, config.frame_stack), actions, config, parts)
-        self.replay = Replay(space, config)
+        self.replay = Replay(space, self.config)
         self._rule = parts.acting or exploration.named(config)
 
-    def init(self, key: Key, first_obs: Tree) -> tuple[ActorState, StudentState]:
-        """A new agent, with its first actions chosen."""
-        learner_key, actor_key, student_key = jax.random.split(key, 3)
-        learner = self.learner.init(learner_key)
-        per_head = jnp.zeros((self.config.batch_size, self.config.num_heads), jnp.float32)
-        metrics = Metrics(jnp.zeros((), jnp.float32), per_head, per_head)
+    def init_student(self, key: Key) -> StudentState:
+        """A new learner."""
+        key, learner_key = jax.random.split(key)
+        q_taken = jnp.zeros((self.learner.config.batch_size, self.config.num_heads), jnp.float32)
+        return StudentState(self.learner.init(learner_key), key, jnp.float32(0), q_taken)
+
+    def init_actor(self, key: Key, first_obs: Tree, weights: Weights) -> ActorState:
+        """A new actor, with its first actions chosen."""
         zeros = jnp.zeros(self.config.num_envs, jnp.int32)
-        actor = ActorState(self.replay.init(first_obs), zeros, zeros, actor_key, _finite(first_obs))
+        actor = ActorState(self.replay.init(first_obs), zeros, zeros, key, _finite(first_obs))
         actor = self._draw_heads(actor, jnp.ones_like(zeros, bool))
-        actor = self.act(actor, learner.weights, self.config.epsilon_start)
-        return actor, StudentState(learner, student_key, metrics)
+        return self.act(actor, weights, self.config.epsilon_start)
 
     def act(
         self, actor: ActorState, weights: Weights, epsilon: Float[Array, ""] | float
@@ -108,14 +101,18 @@ class Agent:
         self, student: StudentState, replay: ReplayState, updates: Int[Array, ""]
     ) -> StudentState:
         """Make `updates` updates, each on a fresh sample."""
+        placement = self.placement
+
+        def sample(own: tuple[ReplayState, Array], key: Key) -> Batch:
+            shard_key = key if placement.shards == 1 else jax.random.fold_in(key, own[1])
+            return self.replay.sample(own[0], shard_key)
 
         def update(_: Array, student: StudentState) -> StudentState:
             key, sample_key = jax.random.split(student.key)
-            batch = self.replay.sample(replay, sample_key)
-            learner, metrics = self.learner.update(student.learner, batch)
-            # A loss that was once not finite stays so, for the driver to find.
-            loss = jnp.where(jnp.isfinite(student.metrics.loss), metrics.loss, student.metrics.loss)
-            return StudentState(learner, key, metrics._replace(loss=loss))
+            batches = placement.each_shard(sample)((replay, placement.shard_ids()), sample_key)
+            learner, metrics = self.learner.update(student.learner, placement.joined(batches))
+            loss = jnp.where(jnp.isfinite(student.loss), metrics.loss, student.loss)
+            return StudentState(learner, key, loss, metrics.q_taken)
 
         return lax.fori_loop(0, updates, update, student)
 

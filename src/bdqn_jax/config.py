@@ -42,7 +42,7 @@ def _fraction(default: float, text: str) -> Any:
 
 
 Arguments = tuple[tuple[str, Any], ...]
-"""Keyword arguments as sorted pairs, so that a `Config` can be hashed."""
+"""Keyword arguments as sorted pairs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +75,10 @@ class Config:
     total_timesteps: int = _setting(200_000, "Length of the run.", STEPS, at_least=1)
     seed: int = _setting(0, "The first seed.", at_least=0, at_most=MAX_SEED)
     num_seeds: int = _size(1, "Independent runs, with consecutive seeds.")
+    stop_when_solved: bool = _setting(False, "End each seed of a built-in task once it is solved.")
+    parallel: Literal["auto", "seeds", "data", "none"] = _setting(
+        "auto", "How to use several devices: seeds side by side, one learner on all, or only one."
+    )
     seeds_per_call: int = _setting(
         0, "Seeds vmapped into one compiled call; 0 suits it to the machine.", at_least=0
     )
@@ -93,6 +97,7 @@ class Config:
         10, "Episodes in each evaluation during training.", at_least=0, at_most=MAX_SIZE
     )
     eval_per_head: bool = _setting(False, "Evaluate each head as well as the vote.")
+    eval_acting: bool = _setting(False, "Evaluate the rule that acts in training, too.")
     eval_epsilon: float = _fraction(0.0, "Chance of a random action in evaluation.")
     eval_max_steps: int = _size(10_000, "Cut an evaluation episode here.", "steps")
 

@@ -1,7 +1,9 @@
 """The one error that users are meant to read, and help for spelling mistakes."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
 
 
 class BdqnError(Exception):
@@ -9,11 +11,21 @@ class BdqnError(Exception):
 
 
 class InterruptedRunError(BdqnError):
-    """A signal ended the run, after it had saved what it could."""
+    """A signal ended the run, after it had saved what it could. `run` is the result so far."""
 
-    def __init__(self, message: str, signal_number: int) -> None:
+    def __init__(self, message: str, signal_number: int, run: object) -> None:
         super().__init__(message)
-        self.signal_number = signal_number
+        self.signal_number, self.run = signal_number, run
+
+
+@contextlib.contextmanager
+def file_errors(action: str) -> Iterator[None]:
+    """Report the operating system's refusal as "Cannot <action>: <its reason>"."""
+    try:
+        yield
+    except OSError as error:
+        mend = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path"
+        raise BdqnError(f"Cannot {action}: {error.strerror or error}. {mend}, and try again.") from error
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

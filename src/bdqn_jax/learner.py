@@ -1,5 +1,6 @@
 """The Bootstrapped DQN update, as pure functions of an explicit state."""
 
+import functools
 from typing import NamedTuple
 
 import chex
@@ -58,6 +59,11 @@ class Learner:
         """`update(state, batch) -> (state, metrics)`: one gradient step, and any target copy."""
         self.q_values = jax.jit(self._q_values)
         """`q_values(state, obs) -> [B, K, A]`, priors included."""
+
+    @functools.cached_property
+    def weight_shapes(self) -> Weights:
+        """The shapes and dtypes of a state's weights."""
+        return self.init.eval_shape(jax.ShapeDtypeStruct((2,), jnp.uint32)).weights
 
     def masks(self, key: Key, count: int) -> Float[Array, "B K"]:
         """Each head's weight for `count` transitions. Draw them once, and store them."""

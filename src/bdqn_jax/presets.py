@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from bdqn_jax.config import Config, parse
+from bdqn_jax.config import Arguments, Config, parse
 from bdqn_jax.errors import BdqnError, suggestion
 
 Settings = dict[str, Any]
@@ -160,10 +160,16 @@ def resolve(*layers: Mapping[str, Any], suggested: Mapping[str, Any] | None = No
         if layer.get("algorithm", settings["algorithm"]) != settings["algorithm"]:
             settings |= {key: base[key] for key in ALGORITHMS[settings["algorithm"]]}
         settings |= ALGORITHMS.get(layer.get("algorithm", ""), {}) | layer
-    config = Config(**settings | {"preset": name})
+    config = Config(**settings | {"preset": name, "env_args": env_args(*parsed)})
     return dataclasses.replace(
         config, epsilon_steps=config.epsilon_steps or max(1, config.total_timesteps // 10)
     )
+
+
+def env_args(*layers: Mapping[str, Any]) -> Arguments:
+    """The environment's arguments from all parsed layers, the later ones winning."""
+    merged = {name: value for layer in layers for name, value in layer.get("env_args", ())}
+    return tuple(sorted(merged.items()))
 
 
 def last(name: str, *layers: Mapping[str, Any]) -> Any:

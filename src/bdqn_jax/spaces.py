@@ -106,10 +106,28 @@ def zeros(space: Space, *leading: int) -> Tree:
     return jax.tree.map(lambda f: jax.numpy.zeros((*leading, *f.shape), f.dtype), space)
 
 
+def example(space: Space) -> Tree:
+    """An arbitrary observation that is not blank."""
+
+    def fill(field: Field) -> np.ndarray:
+        count = np.arange(1, 1 + np.prod(field.shape, dtype=int))
+        if field.sizes:
+            count = count % field.sizes + field.starts
+        return (count if field.sizes else count * 0.37 % 2).reshape(field.shape).astype(field.dtype)
+
+    return jax.tree.map(fill, space)
+
+
 def conform(space: Space, obs: Tree, xp: Any = np) -> Tree:
     """An observation as arrays of the space's dtypes, without what the space leaves out."""
     if isinstance(space, Field):
-        return xp.asarray(obs, space.dtype)
+        try:
+            return xp.asarray(obs, space.dtype)
+        except (ValueError, TypeError) as error:
+            raise BdqnError(
+                f"An observation must be an array of shape {space.shape}: {error} "
+                "Note that gymnasium's reset() returns (observation, info)."
+            ) from None
     if isinstance(space, dict):
         if not isinstance(obs, Mapping) or not space.keys() <= obs.keys():
             raise BdqnError(f"An observation must be a dictionary with the keys {list(space)}.")

@@ -112,12 +112,16 @@ class Envpool(HostEnvs):
             self.observation_space = self._pool.observation_space
             self.action_space = self._pool.action_space
         self._lives = np.zeros(count, np.int32)
+        shape = self.observation_space.shape
+        self._grey = self._atari and shape[0] == 1
+        if self._grey:
+            self.observation_space = gymnasium.spaces.Box(0, 255, shape[1:], np.uint8)
 
     def _reset(self, rows: np.ndarray) -> Tree:
         obs, info = self._pool.reset(rows)
         if self._atari:
             self._lives[rows] = info["lives"]
-        return obs
+        return obs[:, 0] if self._grey else obs
 
     def _step(self, actions: np.ndarray) -> tuple[Tree, Any, Any, Any]:
         obs, reward, terminated, truncated, info = self._pool.step(actions)
@@ -125,7 +129,7 @@ class Envpool(HostEnvs):
         if self._atari and self.config.terminal_on_life_loss:
             terminated = terminated | (info["lives"] < self._lives)
             self._lives = info["lives"].copy()
-        return obs, reward, terminated, ended
+        return obs[:, 0] if self._grey else obs, reward, terminated, ended
 
     def render(self) -> np.ndarray:
         """A picture of the first environment."""

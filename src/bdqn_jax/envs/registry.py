@@ -58,7 +58,7 @@ class Source:
 def find(env: Env, *layers: Mapping[str, Any]) -> Source:
     """Find the environment, and resolve the run's settings with the preset that suits it."""
     parsed = [parse(layer) for layer in layers]
-    arguments = dict(presets.last("env_args", *parsed) or ())
+    arguments = dict(presets.env_args(*parsed))
     name, backend = _identify(env, presets.last("backend", *parsed) or "auto")
     if arguments and not isinstance(env, str):
         raise BdqnError("env_args apply to an environment id. Pass them to your own constructor.")

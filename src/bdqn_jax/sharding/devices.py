@@ -1,8 +1,8 @@
-"""What is known about the devices: how to compile for them, and how to spread seeds on them."""
+"""The devices at hand, and how to compile for them."""
 
 import functools
 import os
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -29,14 +29,17 @@ def describe() -> list[str]:
     return [device.device_kind for device in jax.devices()]
 
 
-def device_memory() -> int | None:
+def memory() -> int | None:
     """The bytes that an accelerator offers; None for the CPU, which uses the host's."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
-def jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` with the compiler options that suit the learner. It cannot be nested in a jit."""
-    return jax.jit(function, compiler_options=_compiler_options(), **options)
+def compile_all(lowered: dict[str, jax.stages.Lowered]) -> dict[str, Any]:
+    """Compile programs side by side, with the compiler options that suit the learner."""
+    options = _compiler_options()
+    with ThreadPoolExecutor() as pool:
+        programs = pool.map(lambda program: program.compile(options), lowered.values())
+        return dict(zip(lowered, programs, strict=True))
 
 
 @functools.cache

@@ -1,0 +1,7 @@
+"""`python -m bdqn_jax` is the `bdqn` command."""
+
+import sys
+
+from bdqn_jax.cli import main
+
+sys.exit(main())

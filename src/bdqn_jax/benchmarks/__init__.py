@@ -1,0 +1,1 @@
+"""`bdqn bench`: named workloads, and how fast this machine runs them."""

@@ -1,0 +1,46 @@
+"""The named workloads. They are plain data, so that --help can list them."""
+
+from typing import Any, NamedTuple
+
+
+class Workload(NamedTuple):
+    """Training on an environment, or with `env` None the learner alone, on random batches."""
+
+    env: str | None
+    settings: dict[str, Any]
+    obs_shape: tuple[int, ...] = ()
+    num_actions: int = 0
+
+
+_SMALL_DQN = {
+    "algorithm": "double-dqn",
+    "torso": "none",
+    "torso_sizes": (),
+    "hidden_sizes": (64, 64),
+    "dueling": False,
+    "n_step": 1,
+    "batch_size": 64,
+    "num_envs": 16,
+    "steps_per_update": 4,
+    "loss": "squared",
+}
+_NATURE = {"preset": "atari-paper", "optimizer": "adam", "optimizer_eps": 1e-8}
+_FRAMES = (4, 84, 84)
+
+WORKLOADS: dict[str, Workload] = {
+    "update-mlp": Workload(None, _SMALL_DQN, (4,), 2),
+    "update-atari": Workload(None, _NATURE, _FRAMES, 6),
+    **{f"deep-sea-{n}": Workload(f"DeepSea-{n}", {"preset": "bsuite"}) for n in (10, 20, 30, 50)},
+    "cartpole-compiled": Workload("CartPole-v1", _SMALL_DQN | {"backend": "gymnax"}),
+    "cartpole-seeds": Workload(
+        "CartPole-v1", _SMALL_DQN | {"backend": "gymnax", "num_envs": 4, "num_seeds": 16}
+    ),
+    "cartpole-envpool": Workload("CartPole-v1", _SMALL_DQN),
+    "pong-dqn": Workload(
+        "Pong-v5",
+        _NATURE | {"algorithm": "dqn", "learning_starts": 1_000, "buffer_size": 50_000},
+    ),
+    "pong": Workload("Pong-v5", {"learning_starts": 1_000, "buffer_size": 50_000}),
+}
+
+DEFAULT = ("update-mlp", "update-atari", "deep-sea-20", "cartpole-envpool", "pong-dqn")

@@ -1,0 +1,57 @@
+"""What happens at each tick. Time is counted here, in Python's unbounded integers."""
+
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from bdqn_jax.config import Config
+
+
+class Plan(NamedTuple):
+    """A chunk of ticks. At each, every environment steps, and then the learner updates."""
+
+    updates: np.ndarray
+    epsilon: np.ndarray
+    """For the action that follows the tick's step."""
+
+
+class Schedule:
+    """Turns settings in environment steps into ticks."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._ratio = Fraction(config.steps_per_update).limit_denominator(10**6)
+        self.last_tick = self.tick_at(config.total_timesteps)
+
+    def tick_at(self, steps: int) -> int:
+        """The first tick by which `steps` steps have been taken."""
+        return -(-steps // self.config.num_envs)
+
+    def updates_by(self, tick: int) -> int:
+        """All updates up to the end of a tick."""
+        steps = max(0, tick * self.config.num_envs - self.config.learning_starts)
+        return steps * self._ratio.denominator // self._ratio.numerator
+
+    def epsilon(self, tick: int | np.ndarray) -> np.ndarray:
+        """The chance of a random action after a tick."""
+        config = self.config
+        steps = np.asarray(tick, float) * config.num_envs
+        ends = config.epsilon_start, config.epsilon_end
+        return np.interp(steps, (0, config.epsilon_steps), ends).astype(np.float32)
+
+    def plan(self, done: int, ticks: int) -> Plan:
+        """The next `ticks` ticks, after `done` of them."""
+        totals = [self.updates_by(tick) for tick in range(done, done + ticks + 1)]
+        updates = np.diff(totals).astype(np.int32)
+        return Plan(updates, self.epsilon(np.arange(done + 1, done + ticks + 1)))
+
+    def next_multiple(self, done: int, period: int) -> int:
+        """The next tick that reaches a multiple of `period` steps; past the run if that is 0."""
+        if not period:
+            return self.last_tick + 1
+        return self.tick_at((done * self.config.num_envs // period + 1) * period)
+
+    def is_multiple(self, tick: int, period: int) -> bool:
+        """Whether this tick reaches a multiple of `period` steps."""
+        return tick > 0 and self.next_multiple(tick - 1, period) == tick

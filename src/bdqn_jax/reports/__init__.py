@@ -1,0 +1,1 @@
+"""What people read: statistics, comparisons, figures and video."""

@@ -1,0 +1,25 @@
+"""TensorBoard events as bytes, so that they are appended and rolled back like any other log."""
+
+import struct
+import time
+from collections.abc import Mapping
+
+from tensorboardX.proto import event_pb2, summary_pb2
+from tensorboardX.record_writer import masked_crc32c
+
+
+def header() -> bytes:
+    """The record that opens an events file."""
+    return _record(file_version="brain.Event:2")
+
+
+def scalars(step: int, values: Mapping[str, float]) -> bytes:
+    """A record of some tagged values."""
+    summary = summary_pb2.Summary(value=[{"tag": k, "simple_value": v} for k, v in values.items()])
+    return _record(step=step, summary=summary)
+
+
+def _record(**fields: object) -> bytes:
+    event = event_pb2.Event(wall_time=time.time(), **fields).SerializeToString()
+    parts = struct.pack("<Q", len(event)), event
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)

@@ -1,0 +1,1 @@
+"""All that knows about devices and hosts. The rest of the library sees a `Placement`."""

@@ -1,0 +1,123 @@
+"""One seed's story, kept on the host: its episodes, evaluations and policies."""
+
+from typing import Any
+
+import numpy as np
+
+from bdqn_jax.envs.pure import Task
+from bdqn_jax.envs.registry import Source
+from bdqn_jax.evaluation import Scores
+from bdqn_jax.loops.program import Trace
+from bdqn_jax.policy import Policy
+from bdqn_jax.runs import tables
+
+RECENT = 20
+"""Episodes in the running mean of returns."""
+
+
+class History:
+    """A seed so far. A `stop` rule is given this, and should only read it."""
+
+    def __init__(self, seed: int, source: Source) -> None:
+        self.seed, self._source = seed, source
+        self.step = 0
+        self.stopped = False
+        self.probes: list[dict[str, Any]] = []
+        self.visits: np.ndarray | None = None
+        self.policies: dict[str, Policy] = {}
+        """The last policy, and the best once there has been an evaluation."""
+        self._episodes = tables.Table(np.zeros(0, tables.EPISODES))
+        self._evaluations = tables.Table(np.zeros(0, tables.EVALUATIONS))
+        self._best_return = -np.inf
+        self._running_returns = np.zeros(source.config.num_envs)
+        self._running_lengths = np.zeros(source.config.num_envs, int)
+
+    @property
+    def episodes(self) -> np.ndarray:
+        """The finished training episodes."""
+        return self._episodes.rows
+
+    @property
+    def evaluations(self) -> np.ndarray:
+        """A row for each policy at each evaluation."""
+        return self._evaluations.rows
+
+    @property
+    def votes(self) -> np.ndarray:
+        """The evaluations of the vote."""
+        return self.evaluations[self.evaluations["policy"] == "vote"]
+
+    @property
+    def recent_return(self) -> float | None:
+        """The mean of the latest training returns."""
+        return float(self.episodes["return"][-RECENT:].mean()) if len(self.episodes) else None
+
+    @property
+    def solved_at(self) -> int | None:
+        """The episode at which a built-in task's criterion was met."""
+        task = self._source.pure
+        return task.solved_at(self.episodes["return"], self.votes) if isinstance(task, Task) else None
+
+    def add_steps(self, trace: Trace) -> np.ndarray:
+        """Take in a chunk, as arrays of [T, E], and return the episodes that it finished."""
+        ticks, envs = trace.ended.shape
+        # Number each environment's episodes. Sums start from the carried ones and run in order
+        # of time, so a return does not depend on where chunks begin.
+        ended = trace.ended
+        counts = ended.sum(axis=0) + 1
+        first = np.cumsum(counts) - counts
+        episode = first + np.cumsum(ended, axis=0) - ended
+        ids = np.concatenate([first, episode.ravel()])
+        returns, lengths = (
+            np.bincount(ids, np.concatenate([carried, new.ravel()]), counts.sum())
+            for carried, new in [
+                (self._running_returns, trace.reward),
+                (self._running_lengths, np.ones_like(ended)),
+            ]
+        )
+        self._running_returns = returns[first + counts - 1]
+        self._running_lengths = lengths[first + counts - 1].astype(int)
+
+        rows = np.zeros(ended.sum(), tables.EPISODES)
+        rows["seed"], rows["head"] = self.seed, trace.head[ended]
+        rows["episode"] = len(self.episodes) + 1 + np.arange(len(rows))
+        rows["step"] = self.step + (ended.nonzero()[0] + 1) * envs
+        rows["return"], rows["length"] = returns[episode[ended]], lengths[episode[ended]]
+        self._episodes.extend(rows)
+        self.step += ticks * envs
+        if trace.obs is not None:
+            space = self._source.space
+            if self.visits is None:
+                self.visits = np.zeros(space.sizes[0], np.int64)
+            np.add.at(self.visits, np.clip(trace.obs - space.starts[0], 0, space.sizes[0] - 1), 1)
+        return rows
+
+    def add_evaluation(self, scores: dict[str, Scores]) -> np.ndarray:
+        """Take in an evaluation of the last policy, and return its rows."""
+        place = self.seed, len(self.episodes), self.step
+        means = [(name, s.returns.mean(dtype=float), s.lengths.mean()) for name, s in scores.items()]
+        rows = np.array([(*place, *mean) for mean in means], tables.EVALUATIONS)
+        self._evaluations.extend(rows)
+        if len(rows) and rows["return"][0] >= self._best_return:
+            self._best_return, self.policies["best"] = rows["return"][0], self.policies["last"]
+        return rows
+
+    def add_probe(self, value: Any) -> dict[str, Any]:
+        """Take in a probe's value, and return its record."""
+        place = {"seed": self.seed, "episode": len(self.episodes), "step": self.step}
+        self.probes.append(place | {"value": value})
+        return self.probes[-1]
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint must hold, beyond the logs, the visits and the policies."""
+        running = self._running_returns.tolist(), self._running_lengths.tolist()
+        return {"step": self.step, "stopped": self.stopped, "running": running}
+
+    def restore(self, record: dict[str, Any], episodes: np.ndarray, evaluations: np.ndarray) -> None:
+        """Go on from a checkpoint. Only a compiled environment's episodes carry on."""
+        self.step, self.stopped = record["step"], record["stopped"]
+        self._episodes.extend(episodes[episodes["seed"] == self.seed])
+        self._evaluations.extend(evaluations[evaluations["seed"] == self.seed])
+        self._best_return = self.votes["return"].max(initial=-np.inf)
+        if self._source.pure:
+            self._running_returns, self._running_lengths = map(np.array, record["running"])

@@ -1,0 +1,48 @@
+"""Refuses a run that cannot fit, before anything is allocated."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from bdqn_jax.errors import BdqnError
+from bdqn_jax.loops.program import Loop
+from bdqn_jax.sharding import devices, hosts
+from bdqn_jax.types import Tree
+
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def size(shapes: Tree, per_device: bool = False) -> int:
+    """The bytes in some arrays, or in one device's share of them."""
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape) if per_device else x.shape) * x.dtype.itemsize
+        for x in jax.tree.leaves(shapes)
+    )
+
+
+def require(loop: Loop, programs: dict[str, Any], threads: int = 1) -> None:
+    """Check that all seeds fit, with the scratch space of the programs compiled so far."""
+    calls = loop.source.config.num_seeds // loop.placement.seeds
+    scratch = max((p.memory_analysis().temp_size_in_bytes for p in programs.values()), default=0)
+    needed = calls * size(loop.shapes, per_device=True) + min(calls, threads) * scratch
+    replay = calls * size(loop.shapes.actor.replay, per_device=True)
+    room = devices.memory()
+    if room is None:  # All of this process's devices live in the host's memory.
+        sharing = loop.placement.device_count // hosts.count()
+        needed, replay, room = needed * sharing, replay * sharing, _host_room()
+    if needed > room:
+        mend = "buffer_size" if replay > needed / 2 else "num_heads, the layers' sizes, batch_size"
+        raise BdqnError(
+            f"This run needs {needed / 1e9:,.1f} GB of memory for all its seeds ({replay / 1e9:,.1f} "
+            f"GB of it replay), but {room / 1e9:,.1f} GB is available. Lower {mend} or num_seeds."
+        )
+
+
+def _host_room() -> int:
+    """Free memory, within the container's limit if there is one."""
+    limits = [Path(path).read_text().strip() for path in CGROUP_LIMITS if Path(path).exists()]
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(int(n) - used for n in limits if n.isdigit())])

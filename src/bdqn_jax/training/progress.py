@@ -1,0 +1,48 @@
+"""Progress on stderr: a live bar on a terminal or in a notebook, and otherwise a line at times."""
+
+import contextlib
+import datetime
+import time
+from collections.abc import Iterator
+
+import rich.console
+import rich.progress
+
+LINE_SECONDS = 10
+
+
+class Progress:
+    """Shows speed, return and time left."""
+
+    def __init__(self, shown: bool) -> None:
+        self._console = rich.console.Console(
+            stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+        self._live = shown and (self._console.is_terminal or self._console.is_jupyter)
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=20),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=self._console,
+        )
+        self._task = self._bar.add_task("compiling", total=None)
+        self._last_line = time.monotonic()
+
+    def say(self, text: str) -> None:
+        """Print a line of its own."""
+        self._console.print(text)
+
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[None]:
+        """The time during which the bar is drawn."""
+        with self._bar if self._live else contextlib.nullcontext():
+            yield
+
+    def update(self, step: int, total: int, speed: float, seeds: int, score: float | None) -> None:
+        """Report each seed's step, and the `speed` of all `seeds` together."""
+        left = datetime.timedelta(seconds=round(max(0, total - step) * seeds / speed))
+        shown = "-" if score is None else f"{score:.4g}"
+        text = f"{step:,}/{total:,} steps  {speed:,.0f} steps/s  return {shown}  {left} left"
+        self._bar.update(self._task, description=text, completed=step, total=total)
+        if not self._live and (step >= total or time.monotonic() > self._last_line + LINE_SECONDS):
+            self._last_line = time.monotonic()
+            self.say(text)
