@@ -51,8 +51,8 @@ def train(
     """Train on an id, a `JaxEnv`, or a function that makes a gymnasium environment.
 
     Settings come from the preset, then the TOML file `config`, then the keywords. `torso`, `head`,
-    `optimizer`, `mask`, `loss`, `target_rule` and `acting` may be Python objects. Nothing is written
-    without `run_dir`. With `resume`, the run in it is started, continued or left as it is.
+    `optimizer`, `mask`, `loss`, `target_rule` and `acting` may be Python objects. Nothing is
+    written without `run_dir`. With `resume`, its run is started, continued or left as it is.
     """
     if resume and run_dir is None:
         raise BdqnError("Resuming needs to know the run. Give its run directory (--run-dir).")
@@ -163,7 +163,9 @@ def _source(
     if (hooks.names or config.stop_when_solved) and not config.eval_every:
         raise BdqnError("Probes and stop rules run at each evaluation. Set eval_every above 0.")
     if config.stop_when_solved and not isinstance(source.pure, Task):
-        raise BdqnError(f"{config.env} has no criterion for stop_when_solved. In Python, pass stop=.")
+        raise BdqnError(
+            f"{config.env} has no criterion for stop_when_solved. In Python, pass stop=."
+        )
     return dataclasses.replace(source, config=config)
 
 
@@ -189,12 +191,14 @@ def _sit(
                     stack.enter_context(folder.locked(resume))
             archive.require_shared()
             if folder.holds_run and _is_done(folder, source.config, may_extend):
-                progress.say(f"{folder.path} is finished. Extend it with bdqn resume --total-timesteps.")
+                progress.say(
+                    f"{folder.path} is finished; bdqn resume --total-timesteps extends it."
+                )
                 return load_run(folder.path, **vars(parts))
         driver = Driver(source, parts, hooks, archive, progress)
         driver.run()
     run = _collect(driver, folder)
-    if driver.signal is not None:
+    if driver.signal is not None and not run.summary["finished"]:
         saved = folder and source.config.checkpoint_every
         raise InterruptedRunError(
             f"Stopped by {signal.Signals(driver.signal).name} at step {run.summary['steps']:,}."
@@ -230,12 +234,13 @@ def _collect(driver: Driver, folder: Directory | None) -> Run:
         return policies[seed]["best" if best else "last"]
 
     return Run(
-        driver.config,
-        driver.summary(),
-        tables.merged([history.episodes for history in seeds]),
-        tables.merged([history.evaluations for history in seeds]),
-        sorted((probe for h in seeds for probe in h.probes), key=lambda probe: probe["step"]),
-        {history.seed: history.visits for history in seeds if history.visits is not None},
-        folder.path if folder else None,
-        policy,
+        config=driver.config,
+        summary=driver.summary(),
+        **{name: tables.merged([h.tables[name].rows for h in seeds]) for name in tables.DTYPES},
+        probes=sorted(
+            (probe for h in seeds for probe in h.probes), key=lambda probe: probe["step"]
+        ),
+        visits={history.seed: history.visits for history in seeds if history.visits is not None},
+        path=folder.path if folder else None,
+        _policy=policy,
     )

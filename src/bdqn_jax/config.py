@@ -75,6 +75,9 @@ class Config:
     total_timesteps: int = _setting(200_000, "Length of the run.", STEPS, at_least=1)
     seed: int = _setting(0, "The first seed.", at_least=0, at_most=MAX_SEED)
     num_seeds: int = _size(1, "Independent runs, with consecutive seeds.")
+    time_limit: float = _setting(
+        0.0, "Save and pause after learning for this long; 0 has no limit.", "seconds", at_least=0
+    )
     stop_when_solved: bool = _setting(False, "End each seed of a built-in task once it is solved.")
     parallel: Literal["auto", "seeds", "data", "none"] = _setting(
         "auto", "How to use several devices: seeds side by side, one learner on all, or only one."
@@ -84,6 +87,9 @@ class Config:
     )
     checkpoint_every: int = _setting(
         100_000, "Time between checkpoints; 0 writes none.", STEPS, at_least=0
+    )
+    log_every: int = _setting(
+        0, "Time between records of the heads' values; 0 is 1% of the run.", STEPS, at_least=0
     )
     python_objects: tuple[str, ...] = _setting(
         (), "Recorded: the arguments that were Python objects, and must be passed again."
@@ -129,6 +135,7 @@ class Config:
         "auto", "Layers shared by the heads; auto is nature for images, else mlp or none."
     )
     torso_sizes: tuple[int, ...] = _size((), "Widths of the torso's dense layers.")
+    layer_norm: bool = _setting(False, "Normalise the torso's last dense layer, before its ReLU.")
     hidden_sizes: tuple[int, ...] = _size((64, 64), "Hidden layer widths of each head.")
     dueling: bool = _setting(False, "Each head predicts a state value and advantages.")
     byte_scale: float = _setting(255.0, "Divisor for uint8 observations.", above=0)

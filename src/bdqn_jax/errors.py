@@ -24,8 +24,12 @@ def file_errors(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        mend = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path"
-        raise BdqnError(f"Cannot {action}: {error.strerror or error}. {mend}, and try again.") from error
+        mend = (
+            "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path"
+        )
+        raise BdqnError(
+            f"Cannot {action}: {error.strerror or error}. {mend}, and try again."
+        ) from error
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

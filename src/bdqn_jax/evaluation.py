@@ -168,7 +168,9 @@ class Evaluator:
             def advance(carry: Tree) -> Tree:
                 time, scores, running, frames, obs = carry
                 frames, actions = self._choose(weights, frames, obs, key, time, players)
-                running, step = envs.step(jax.random.fold_in(step_key, time), running, actions, layout)
+                running, step = envs.step(
+                    jax.random.fold_in(step_key, time), running, actions, layout
+                )
                 return time + 1, scores.after(step), running, frames, step.obs
 
             running, obs = envs.reset(reset_key, layout, len(players))

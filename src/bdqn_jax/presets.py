@@ -64,17 +64,17 @@ _PIXELS: Settings = {
 PRESETS: dict[str, Settings] = {
     "classic": {
         "num_envs": 16,
-        "torso_sizes": (128, 128),
-        "hidden_sizes": (32,),
+        "hidden_sizes": (64, 32),
         "dueling": True,
         "n_step": 5,
-        "batch_size": 128,
-        "steps_per_update": 4,
+        "loss": "squared",
+        "steps_per_update": 8,
         "target_period": 100,
-        "learning_rate": 5e-4,
+        "buffer_size": 500_000,
         "epsilon_start": 1.0,
         "epsilon_end": 0.02,
         "epsilon_steps": 20_000,
+        "eval_every": 20_000,
     },
     "chain": {
         "num_envs": 1,
@@ -162,7 +162,9 @@ def resolve(*layers: Mapping[str, Any], suggested: Mapping[str, Any] | None = No
         settings |= ALGORITHMS.get(layer.get("algorithm", ""), {}) | layer
     config = Config(**settings | {"preset": name, "env_args": env_args(*parsed)})
     return dataclasses.replace(
-        config, epsilon_steps=config.epsilon_steps or max(1, config.total_timesteps // 10)
+        config,
+        epsilon_steps=config.epsilon_steps or max(1, config.total_timesteps // 10),
+        log_every=config.log_every or max(1, config.total_timesteps // 100),
     )
 
 

@@ -23,6 +23,8 @@ class Results:
     """seed, episode, step, return, length, head."""
     evaluations: np.ndarray = dataclasses.field(repr=False)
     """seed, episode, step, policy, return, length: means over an evaluation's episodes."""
+    values: np.ndarray = dataclasses.field(repr=False)
+    """seed, episode, step, head, value, deviation: each head's Q over a replay batch."""
     probes: list[dict[str, Any]] = dataclasses.field(repr=False)
     """seed, episode, step, and the probe's value."""
     visits: dict[int, np.ndarray] = dataclasses.field(repr=False)
@@ -52,24 +54,21 @@ class Results:
         """Read a run directory. `objects` are for `load_policy`."""
         folder = directory.Directory(path)
         return cls(
-            folder.config(),
-            folder.summary(),
-            *read_logs(folder.path),
-            read_visits(folder.path),
-            folder.path,
-            lambda seed, best: load_policy(folder.path, seed, best=best, **objects),
+            config=folder.config(),
+            summary=folder.summary(),
+            **tables.read_all(folder.path),
+            probes=read_probes(folder.path),
+            visits=read_visits(folder.path),
+            path=folder.path,
+            _policy=lambda seed, best: load_policy(folder.path, seed, best=best, **objects),
         )
 
 
-def read_logs(path: Path) -> tuple[np.ndarray, np.ndarray, list[dict[str, Any]]]:
-    """A run's episodes, evaluations and probes."""
-    probes = path / directory.PROBES
-    lines = probes.read_bytes().split(b"\n")[:-1] if probes.exists() else []
-    return (
-        tables.read_csv(path / directory.EPISODES, tables.EPISODES),
-        tables.read_csv(path / directory.EVALUATIONS, tables.EVALUATIONS),
-        [json.loads(line) for line in lines],
-    )
+def read_probes(path: Path) -> list[dict[str, Any]]:
+    """A run's probe records. A live or killed run may have left half a line."""
+    if not (path / directory.PROBES).exists():
+        return []
+    return [json.loads(line) for line in (path / directory.PROBES).read_bytes().split(b"\n")[:-1]]
 
 
 def read_visits(path: Path) -> dict[int, np.ndarray]:

@@ -25,11 +25,10 @@ _SMALL_DQN = {
     "loss": "squared",
 }
 _NATURE = {"preset": "atari-paper", "optimizer": "adam", "optimizer_eps": 1e-8}
-_FRAMES = (4, 84, 84)
 
 WORKLOADS: dict[str, Workload] = {
     "update-mlp": Workload(None, _SMALL_DQN, (4,), 2),
-    "update-atari": Workload(None, _NATURE, _FRAMES, 6),
+    "update-atari": Workload(None, _NATURE, (84, 84), 6),
     **{f"deep-sea-{n}": Workload(f"DeepSea-{n}", {"preset": "bsuite"}) for n in (10, 20, 30, 50)},
     "cartpole-compiled": Workload("CartPole-v1", _SMALL_DQN | {"backend": "gymnax"}),
     "cartpole-seeds": Workload(

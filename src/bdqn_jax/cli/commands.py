@@ -21,7 +21,9 @@ def run(arguments: dict[str, Any]) -> None:
     """Carry out a parsed command line."""
     command, as_json = arguments.pop("command"), arguments.pop("json", False)
     _cache_compilations()
-    processes = [arguments.pop(name, None) for name in ("coordinator", "num_processes", "process_id")]
+    processes = [
+        arguments.pop(name, None) for name in ("coordinator", "num_processes", "process_id")
+    ]
     detect = arguments.pop("distributed", False)
     if detect or any(value is not None for value in processes):
         hosts.connect(*processes, detect=detect)

@@ -18,7 +18,10 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(**options, allow_abbrev=False, argument_default=argparse.SUPPRESS)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"bdqn: {message.rstrip('.?')}{'.?'[message.endswith('?')]} See {self.prog} --help.\n")
+        self.exit(
+            2,
+            f"bdqn: {message.rstrip('.?')}{'.?'[message.endswith('?')]} See {self.prog} --help.\n",
+        )
 
 
 def parse(argv: list[str]) -> dict[str, Any]:
@@ -39,7 +42,9 @@ def parse(argv: list[str]) -> dict[str, Any]:
 
 def _build() -> tuple[_Parser, dict[str, Any]]:
     parser = _Parser(prog="bdqn", description="Bootstrapped DQN in JAX.")
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("bdqn-jax"))
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("bdqn-jax")
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str, **options: Any) -> Any:
@@ -116,4 +121,6 @@ def _add_settings(parser: Any) -> None:
         elif field.type == tuple[int, ...]:
             options = {"nargs": "*", "metavar": "N"}
         default = f" Default: {defaults[name]}." * (defaults[name] not in ("", [], {}))
-        group.add_argument(f"--{name.replace('_', '-')}", help=config.describe(name) + default, **options)
+        group.add_argument(
+            f"--{name.replace('_', '-')}", help=config.describe(name) + default, **options
+        )

@@ -10,6 +10,7 @@ def run(result: Any) -> str:
     return (
         f"{table(summary['seeds'])}\n{summary['wall_seconds']:.1f} s in all, "
         f"{summary['steps_per_second']:,.0f} steps/s. Saved in {result.path}"
+        + ("" if summary["finished"] else "\nPaused at its time limit: bdqn resume goes on.")
     )
 
 
@@ -20,7 +21,9 @@ def evaluation(result: dict[str, Any]) -> str:
         for seed in result["seeds"]
         for name, scores in seed["policies"].items()
     ]
-    return f"{table(rows)}\nMean return {result['mean_return']:.5g} in {result['episodes']} episodes"
+    return (
+        f"{table(rows)}\nMean return {result['mean_return']:.5g} in {result['episodes']} episodes"
+    )
 
 
 def comparison(result: dict[str, Any]) -> str:
@@ -36,7 +39,11 @@ def bench(result: dict[str, Any]) -> str:
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
     """Aligned columns, without those that are empty throughout."""
-    names = [n for n in dict.fromkeys(n for row in rows for n in row) if any(r.get(n) is not None for r in rows)]
+    names = [
+        n
+        for n in dict.fromkeys(n for row in rows for n in row)
+        if any(r.get(n) is not None for r in rows)
+    ]
     lines = [[name.replace("_", " ") for name in names]]
     lines += [[_cell(row.get(name)) for name in names] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -30,7 +30,9 @@ class HostLoop(Loop):
         flags, obs = self._per_env((), "bool"), self._obs_shapes()
         step = Step(obs, self._per_env((), "float32"), flags, flags, obs)
         act = jax.jit(
-            lambda actor, step, weights, epsilon: each_seed(self._act)((actor, step, weights), epsilon),
+            lambda actor, step, weights, epsilon: each_seed(self._act)(
+                (actor, step, weights), epsilon
+            ),
             donate_argnums=0,
             out_shardings=by_actor,
         )
@@ -74,7 +76,9 @@ class HostLoop(Loop):
         return self._seed_shape(), self._obs_shapes()
 
     def _obs_shapes(self) -> Tree:
-        return jax.tree.map(lambda field: self._per_env(field.shape, field.dtype), self.source.space)
+        return jax.tree.map(
+            lambda field: self._per_env(field.shape, field.dtype), self.source.space
+        )
 
     def _per_env(self, shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
         shape = (*self.placement.actor_axes, self.num_envs, *shape)

@@ -106,11 +106,15 @@ class Loop(abc.ABC):
         """The shapes of `_init_seed`'s argument, with the seed axis."""
 
     def _seed_shape(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.placement.seeds,), "uint32", sharding=self.placement.by_seed)
+        return jax.ShapeDtypeStruct(
+            (self.placement.seeds,), "uint32", sharding=self.placement.by_seed
+        )
 
     def _seed_array(self, seeds: Iterable[int]) -> jax.Array:
         values = np.array(seeds, np.uint32)
-        return jax.make_array_from_callback(values.shape, self.placement.by_seed, values.__getitem__)
+        return jax.make_array_from_callback(
+            values.shape, self.placement.by_seed, values.__getitem__
+        )
 
     def _lockstep(self, state: State) -> State:
         learner, replay, same = state.student.learner, state.actor.replay, self.placement.lockstep

@@ -56,14 +56,21 @@ class Ensemble:
         if parts.torso is not None or kind in CONVOLUTIONS:
             self.images = images or [field for field in fields if is_grid(field)]
         if parts.torso is None and kind == "mlp":
-            self.torso = MLP(config.torso_sizes, dtype=self.dtype, premultiplied=self.looks_up)
+            self.torso = MLP(
+                config.torso_sizes,
+                dtype=self.dtype,
+                premultiplied=self.looks_up,
+                layer_norm=config.layer_norm,
+            )
         elif parts.torso is None and kind in CONVOLUTIONS:
             if not self.images:
                 raise BdqnError(
                     f"The {kind} torso is convolutional, but the observation is no image. "
                     "Choose torso mlp or none, or another preset."
                 )
-            self.torso = ConvNet(CONVOLUTIONS[kind], config.torso_sizes, self.dtype)
+            self.torso = ConvNet(
+                CONVOLUTIONS[kind], config.torso_sizes, self.dtype, config.layer_norm
+            )
         self.head: nn.Module = parts.head or MLP(
             config.hidden_sizes, num_actions, config.dueling, self.dtype, premultiplied=True
         )
@@ -115,7 +122,9 @@ class Ensemble:
             # K heads each send the torso a gradient: scale their sum to that of one.
             x = optax.scale_gradient(self.torso.apply(params.torso, x), 1 / self.num_heads)
         x = self._first_layer(params.heads.kernel, x)
-        return jnp.asarray(jax.vmap(self.head.apply, (0, self._input_axis), 1)(params.heads.rest, x))
+        return jnp.asarray(
+            jax.vmap(self.head.apply, (0, self._input_axis), 1)(params.heads.rest, x)
+        )
 
     def rows(self, obs: Int[Array, "B"]) -> Int[Array, "B"]:
         """Each index observation's row in a table."""

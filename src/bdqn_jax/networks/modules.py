@@ -1,5 +1,7 @@
 """The built-in torsos and heads, as Flax modules over a batch."""
 
+from typing import NamedTuple
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,12 +10,24 @@ from jaxtyping import Array, Float
 from bdqn_jax.errors import BdqnError
 from bdqn_jax.networks.convolution import convolve
 
-# Channels, kernel size and stride of each layer.
+
+class Layer(NamedTuple):
+    """The shape of a convolution."""
+
+    features: int
+    size: int
+    stride: int
+    centred: bool = False
+    """Each filter sums to zero, so that it sees objects and not a flat background."""
+
+
 CONVOLUTIONS = {
-    "nature": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
-    "small": ((16, 4, 4), (32, 3, 2)),
-    "minatar": ((16, 3, 1),),
+    "nature": (Layer(32, 8, 4), Layer(64, 4, 2), Layer(64, 3, 1)),
+    "small": (Layer(16, 4, 4, centred=True), Layer(32, 3, 3)),
+    "minatar": (Layer(16, 3, 1),),
 }
+CONTRAST = 4.0
+"""The gain of centred filters: an object differs from its background by a fraction of white."""
 
 
 def product(subscripts: str, a: Array, b: Array, dtype: str) -> Array:
@@ -32,6 +46,7 @@ class MLP(nn.Module):
     dtype: str = "float32"
     premultiplied: bool = False
     """The input is already the first layer's product, so that layer has only its bias here."""
+    layer_norm: bool = False
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -48,6 +63,8 @@ class MLP(nn.Module):
                 kernel = self.param(f"kernel_{depth}", init, (width, len(x)), jnp.float32)
                 x = product("oi,ib->ob", kernel, x, self.dtype)
             x += self.param(f"bias_{depth}", nn.initializers.zeros, (width,), jnp.float32)[:, None]
+            if self.layer_norm and depth == len(self.sizes) - 1:
+                x = jax.nn.standardize(x, axis=0)
             if depth < len(self.sizes):
                 x = nn.relu(x)
         if self.dueling:
@@ -58,14 +75,16 @@ class MLP(nn.Module):
 class ConvNet(nn.Module):
     """Convolutions over each image, joined with any other input, then dense layers."""
 
-    layers: tuple[tuple[int, int, int], ...]
+    layers: tuple[Layer, ...]
     sizes: tuple[int, ...] = ()
     dtype: str = "float32"
+    layer_norm: bool = False
 
     @nn.compact
     def __call__(self, inputs: Array | list[Array]) -> Float[Array, "B F"]:
         parts = [self._features(x) if x.ndim == 4 else x for x in jax.tree.leaves(inputs)]
-        return MLP(self.sizes, dtype=self.dtype)(jnp.concatenate(parts, axis=-1))
+        dense = MLP(self.sizes, dtype=self.dtype, layer_norm=self.layer_norm)
+        return dense(jnp.concatenate(parts, axis=-1))
 
     def _features(self, x: Float[Array, "B H W C"]) -> Float[Array, "B F"]:
         for layer in self.layers:
@@ -79,6 +98,7 @@ class Conv(nn.Module):
     features: int
     size: int
     stride: int
+    centred: bool = False
     dtype: str = "float32"
 
     @nn.compact
@@ -91,5 +111,7 @@ class Conv(nn.Module):
         shape = (self.size, self.size, x.shape[-1], self.features)
         kernel = self.param("kernel", nn.initializers.lecun_normal(), shape, jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
+        if self.centred:
+            kernel = CONTRAST * (kernel - kernel.mean(axis=(0, 1, 2), keepdims=True))
         y = convolve(x.astype(self.dtype), kernel.astype(self.dtype), self.stride)
         return y.astype(jnp.float32) + bias[None, None, None]

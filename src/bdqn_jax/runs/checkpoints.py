@@ -41,7 +41,7 @@ class Checkpoints:
         return sorted(found, key=lambda path: int(path.name), reverse=True)
 
     def save(self, step: int, state: Tree, fill: Callable[[Path], dict[str, Any]]) -> None:
-        """Add a checkpoint, then drop the oldest. `fill` writes more files, and returns a record."""
+        """Add a checkpoint, then drop the oldest. `fill` writes more files and gives a record."""
         partial, final = self.root / "partial", self.root / str(step)
         with hosts.together(), file_errors(f"write {self.root}"):
             if hosts.is_first():
@@ -79,7 +79,8 @@ def record(path: Path) -> dict[str, Any]:
     for name, size in data["files"].items():
         if sizes.get(name) != size:
             raise DamagedCheckpointError(
-                f"The checkpoint {path} is damaged: {name} has {sizes.get(name, 0)} of {size} bytes."
+                f"The checkpoint {path} is damaged: "
+                f"{name} has {sizes.get(name, 0)} of {size} bytes."
             )
     return data
 

@@ -13,8 +13,7 @@ from bdqn_jax.config import Config
 from bdqn_jax.errors import BdqnError, file_errors
 from bdqn_jax.runs import files, settings
 
-EPISODES, EVALUATIONS, PROBES = "episodes.csv", "evaluations.csv", "probes.jsonl"
-VISITS = "visits.npz"
+PROBES, VISITS = "probes.jsonl", "visits.npz"
 
 
 def events_name(seed: int) -> str:
@@ -111,7 +110,7 @@ class Directory:
             path = self.path / name
             if path.exists() and path.stat().st_size >= length:
                 self.lengths[name] = length
-            elif name in (EPISODES, EVALUATIONS, PROBES):
+            elif not name.startswith("tensorboard/"):
                 raise BdqnError(f"{path} is shorter than the run left it. Restore it to resume.")
         for name, length in self.lengths.items():
             with file_errors(f"write {self.path / name}"):

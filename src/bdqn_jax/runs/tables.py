@@ -3,29 +3,39 @@
 import csv
 import io
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from bdqn_jax.errors import BdqnError, file_errors
 
 _PLACE = [("seed", "i8"), ("episode", "i8"), ("step", "i8")]
-EPISODES = np.dtype([*_PLACE, ("return", "f8"), ("length", "i8"), ("head", "i8")])
-EVALUATIONS = np.dtype([*_PLACE, ("policy", "U16"), ("return", "f8"), ("length", "f8")])
+DTYPES = {
+    "episodes": np.dtype([*_PLACE, ("return", "f8"), ("length", "i8"), ("head", "i8")]),
+    "evaluations": np.dtype([*_PLACE, ("policy", "U16"), ("return", "f8"), ("length", "f8")]),
+    "values": np.dtype([*_PLACE, ("head", "i8"), ("value", "f8"), ("deviation", "f8")]),
+}
 
 
 class Table:
-    """Rows that grow at a constant cost each."""
+    """Rows that grow at a constant cost each, and remember which of them are new."""
 
-    def __init__(self, rows: np.ndarray) -> None:
-        self._room, self._count = rows, len(rows)
+    def __init__(self, dtype: np.dtype) -> None:
+        self._room, self._count, self._taken = np.zeros(0, dtype), 0, 0
+
+    def take_new(self) -> np.ndarray:
+        """The rows that were added since the last call."""
+        rows, self._taken = self.rows[self._taken :], self._count
+        return rows
 
     @property
     def rows(self) -> np.ndarray:
         """All rows so far."""
         return self._room[: self._count]
 
-    def extend(self, rows: np.ndarray) -> None:
-        """Add rows at the end."""
+    def extend(self, rows: Any) -> None:
+        """Add rows, or tuples, at the end."""
+        rows = np.asarray(rows, self._room.dtype)
         end = self._count + len(rows)
         if end > len(self._room):
             self._room = np.concatenate([self.rows, np.zeros(end, rows.dtype)])
@@ -46,7 +56,17 @@ def to_csv(rows: np.ndarray, header: bool = False) -> bytes:
     return text.getvalue().encode()
 
 
-def read_csv(path: Path, dtype: np.dtype) -> np.ndarray:
+def file_name(table: str) -> str:
+    """A table's file in the run directory."""
+    return f"{table}.csv"
+
+
+def read_all(folder: Path) -> dict[str, np.ndarray]:
+    """Every table of a run."""
+    return {name: _read_csv(folder / file_name(name), dtype) for name, dtype in DTYPES.items()}
+
+
+def _read_csv(path: Path, dtype: np.dtype) -> np.ndarray:
     """A table's complete rows. A live or killed run may have left half a line."""
     with file_errors(f"read {path}"):
         text = path.read_text(encoding="utf-8-sig", errors="replace")

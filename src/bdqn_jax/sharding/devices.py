@@ -34,6 +34,11 @@ def memory() -> int | None:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
+def memory_in_use() -> int | None:
+    """The bytes taken on the first accelerator; None for the CPU."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_in_use")
+
+
 def compile_all(lowered: dict[str, jax.stages.Lowered]) -> dict[str, Any]:
     """Compile programs side by side, with the compiler options that suit the learner."""
     options = _compiler_options()

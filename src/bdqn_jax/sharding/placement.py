@@ -140,7 +140,9 @@ class Placement:
     @functools.cached_property
     def mesh(self) -> Mesh:
         """The devices in use, process by process."""
-        chosen = sorted(jax.devices(), key=lambda device: device.process_index)[: self.device_count]
+        chosen = jax.local_devices()[: self.device_count]
+        if len(chosen) < self.device_count:
+            chosen = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
         return Mesh(np.reshape(chosen, (self.seed_devices, self.shards)), ("seeds", "shards"))
 
     @functools.cached_property
@@ -175,7 +177,7 @@ class Placement:
         """The inverse of `from_actors` for one array: a row for each local actor."""
         if self.device_count == 1:
             return np.array(array)
-        pieces = sorted(array.addressable_shards, key=lambda piece: piece.device.id)
+        pieces = sorted(array.addressable_shards, key=lambda p: [s.start or 0 for s in p.index])
         local = np.concatenate([np.asarray(piece.data) for piece in pieces])
         return local.reshape(-1, *array.shape[len(self.actor_axes) :])
 

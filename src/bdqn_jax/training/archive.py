@@ -19,7 +19,7 @@ from bdqn_jax.sharding.placement import Placement
 from bdqn_jax.training import memory
 from bdqn_jax.training.fleet import Fleet
 from bdqn_jax.training.history import History
-from bdqn_jax.training.hooks import Report
+from bdqn_jax.training.hooks import Report, episode_metrics
 
 POINTS_PER_REPORT = 8
 """TensorBoard gets each episode while they are few, and otherwise this many means a chunk."""
@@ -59,7 +59,7 @@ class Archive:
         return None
 
     def require_space(self, fleet: Fleet) -> None:
-        """A new checkpoint is complete before the oldest goes, so one more than is kept must fit."""
+        """A new checkpoint is complete before the oldest goes, so one extra must fit."""
         shapes = fleet.loop.shapes
         each = memory.size(shapes) + 2 * memory.size(shapes.student.learner.weights)
         if fleet.config.checkpoint_every and hosts.is_first():
@@ -72,21 +72,20 @@ class Archive:
             if hosts.is_first():
                 settings.write(self.folder.config_path, fleet.config)
                 files.write_json(self.folder.summary_path, summary)
-                headers = {
-                    directory.EPISODES: tables.to_csv(np.zeros(0, tables.EPISODES), header=True),
-                    directory.EVALUATIONS: tables.to_csv(np.zeros(0, tables.EVALUATIONS), True),
-                } | dict.fromkeys(map(directory.events_name, fleet.config.seeds), tensorboard.header())
+                events = map(directory.events_name, fleet.config.seeds)
+                headers = dict.fromkeys(events, tensorboard.header())
+                for name, dtype in tables.DTYPES.items():
+                    headers[tables.file_name(name)] = tables.to_csv(np.zeros(0, dtype), header=True)
                 if "probe" in fleet.config.python_objects:
                     headers[directory.PROBES] = b""
                 for name in headers.keys() - self.folder.lengths.keys():
                     self.folder.append(name, headers[name])
 
-    def log(self, reports: list[Report], evaluations: list[np.ndarray], probes: list[Any]) -> None:
+    def log(self, reports: list[Report], rows: dict[str, np.ndarray], probes: list[Any]) -> None:
         """Append a chunk's news to the logs."""
-        episodes = tables.merged([report.episodes for report in reports])
-        self.folder.append(directory.EPISODES, tables.to_csv(episodes))
-        if evaluations:
-            self.folder.append(directory.EVALUATIONS, tables.to_csv(tables.merged(evaluations)))
+        for name, new in rows.items():
+            if len(new):
+                self.folder.append(tables.file_name(name), tables.to_csv(new))
         for probe in probes:
             self.folder.append(directory.PROBES, json.dumps(probe).encode() + b"\n")
         for report in reports:
@@ -130,7 +129,9 @@ class Archive:
                 states = checkpoints.restore(path, [fleet.loop.shapes] * len(fleet.groups))
             except DamagedCheckpointError as error:
                 if path == found[-1]:
-                    raise BdqnError(f"{error} No older checkpoint is left. Restore a copy.") from None
+                    raise BdqnError(
+                        f"{error} No older checkpoint is left. Restore a copy."
+                    ) from None
                 self._say(f"{error} Going back to the one before.")
                 continue
             with hosts.together():
@@ -139,10 +140,13 @@ class Archive:
                     for damaged in found[:number]:
                         self._checkpoints.remove(damaged)
             with hosts.together():
-                episodes, evaluations, probes = results.read_logs(self.folder.path)
+                logged, probes = (
+                    tables.read_all(self.folder.path),
+                    results.read_probes(self.folder.path),
+                )
                 visits = results.read_visits(path)
             for history, own in zip(seeds, record["seeds"], strict=True):
-                history.restore(own, episodes, evaluations)
+                history.restore(own, logged)
                 history.probes = [probe for probe in probes if probe["seed"] == history.seed]
                 history.visits = visits.get(history.seed)
             return states, record["clock"]
@@ -156,7 +160,9 @@ class Archive:
                     try:
                         stored = arrays.read(file)[0]
                     except BdqnError as error:
-                        raise DamagedCheckpointError(f"The checkpoint's {file} is damaged.") from error
+                        raise DamagedCheckpointError(
+                            f"The checkpoint's {file} is damaged."
+                        ) from error
                     history.policies[which] = policy.rebuild(fleet.loop.agent.learner, stored, file)
 
 
@@ -166,12 +172,6 @@ def _write_seeds(path: Path, seeds: list[History]) -> None:
             kept.save(path / directory.policy_name(history.seed, which))
     if visits := {str(h.seed): h.visits for h in seeds if h.visits is not None}:
         arrays.write(path / directory.VISITS, visits, {})
-
-
-def episode_metrics(episodes: np.ndarray) -> dict[str, float]:
-    """The means of some episodes, under CleanRL's tags."""
-    names = ("return", "length") if len(episodes) else ()
-    return {f"charts/episodic_{name}": float(episodes[name].mean()) for name in names}
 
 
 def _events(report: Report) -> bytes:

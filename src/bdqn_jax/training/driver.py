@@ -1,4 +1,4 @@
-"""The driver: advances all seeds a chunk at a time, and between chunks evaluates, logs and saves."""
+"""Advances all seeds a chunk at a time, and between chunks evaluates, logs and saves."""
 
 import contextlib
 import dataclasses
@@ -16,13 +16,14 @@ from bdqn_jax.loops.compiled import CompiledLoop
 from bdqn_jax.loops.host import HostLoop
 from bdqn_jax.loops.schedule import Schedule
 from bdqn_jax.policy import Policy
+from bdqn_jax.runs import tables
 from bdqn_jax.sharding import devices, hosts
 from bdqn_jax.sharding.placement import Placement
 from bdqn_jax.training import memory, signals
-from bdqn_jax.training.archive import Archive, episode_metrics
+from bdqn_jax.training.archive import Archive
 from bdqn_jax.training.fleet import Fleet, Outcome
 from bdqn_jax.training.history import History
-from bdqn_jax.training.hooks import Hooks, Report, Snapshot
+from bdqn_jax.training.hooks import Hooks, Report, Snapshot, episode_metrics
 from bdqn_jax.training.progress import Progress
 from bdqn_jax.types import Parts
 
@@ -45,7 +46,12 @@ class Driver:
     """Runs one sitting of a run, from its start or its last checkpoint."""
 
     def __init__(
-        self, source: Source, parts: Parts, hooks: Hooks, archive: Archive | None, progress: Progress
+        self,
+        source: Source,
+        parts: Parts,
+        hooks: Hooks,
+        archive: Archive | None,
+        progress: Progress,
     ) -> None:
         self._started = time.monotonic()
         self.config, self.hooks, self.archive = source.config, hooks, archive
@@ -64,26 +70,32 @@ class Driver:
         self._evaluator = Evaluator(source, loop.agent.learner)
         self._probe = jax.jit(self._run_probe)
         self._pace, self._saved_tick, self._finished = 1, -1, False
+        self._learning_seconds = 0.0
 
     def run(self) -> None:
         """Train to the end, or to a signal."""
         config = self.config
         self.progress.say(
-            f"{config.env} ({config.backend}): {config.algorithm}, preset {config.preset or 'none'}, "
+            f"{config.env} ({config.backend}): {config.algorithm}, preset {config.preset}, "
             f"{config.num_seeds} seed(s), {self.fleet.loop.placement.describe()}"
         )
         with contextlib.closing(self.fleet), self.progress.showing(), signals.deferred() as caught:
             self._start()
-            while not self._over and self.signal is None:
+            while not (self._over or self._paused):
                 self._chunk(caught)
-                if self.schedule.is_multiple(self.clock.tick, config.checkpoint_every):
+                if not self._over and self._reaches(config.checkpoint_every):
                     self._checkpoint()
                     self._publish()
             self._checkpoint()
             # After the checkpoint, so that an extended run's logs equal those of a longer one.
-            if self.signal is None and config.eval_every and self._live and not self._on_evaluation:
-                self._take_stock([Report(h.seed, h.step, {}, h.episodes[:0]) for h in self._live])
-            self._finished = self.signal is None
+            if (
+                self._over
+                and config.eval_every
+                and self._live
+                and not self._reaches(config.eval_every)
+            ):
+                self._announce({history.seed: {} for history in self._live}, evaluate=True)
+            self._finished = self._over
             self._publish()
 
     def summary(self) -> dict[str, Any]:
@@ -124,8 +136,11 @@ class Driver:
         return self.clock.tick >= self.schedule.last_tick or not self._live
 
     @property
-    def _on_evaluation(self) -> bool:
-        return self.schedule.is_multiple(self.clock.tick, self.config.eval_every)
+    def _paused(self) -> bool:
+        return self.signal is not None or 0 < self.config.time_limit <= self._learning_seconds
+
+    def _reaches(self, period: int) -> bool:
+        return self.schedule.is_multiple(self.clock.tick, period)
 
     def _start(self) -> None:
         restored = self.archive.restore(self.fleet, self.seeds) if self.archive else None
@@ -148,68 +163,84 @@ class Driver:
         config, schedule, clock = self.config, self.schedule, self.clock
         began, live = time.monotonic(), self._live
         warm = config.learning_starts // config.num_envs
+        periods = config.eval_every, config.checkpoint_every, config.log_every
         end = min(
             clock.tick + min(self._pace, self.fleet.loop.max_ticks),
-            schedule.last_tick,
-            schedule.next_multiple(clock.tick, config.eval_every),
-            schedule.next_multiple(clock.tick, config.checkpoint_every),
-            warm if clock.tick < warm else schedule.last_tick,
+            warm if clock.tick < warm < schedule.last_tick else schedule.last_tick,
+            *(schedule.next_multiple(clock.tick, period) for period in periods),
         )
-        ticks = end - clock.tick
-        plan, seeds = schedule.plan(clock.tick, ticks), {history.seed for history in live}
-        outcomes = self.fleet.advance(plan, seeds, end * config.num_envs)
-        episodes = [history.add_steps(outcomes[history.seed].trace) for history in live]
+        ticks, step = end - clock.tick, end * config.num_envs
+        outcomes = self.fleet.advance(
+            schedule.plan(clock.tick, ticks), {h.seed for h in live}, step
+        )
+        clock.tick = end
+        for history in live:
+            history.add_steps(outcomes[history.seed].trace)
+            if self._reaches(config.log_every) and schedule.updates_by(end):
+                history.add_values(outcomes[history.seed].q_taken)
         seconds = time.monotonic() - began
-        clock.tick, clock.training_seconds = end, clock.training_seconds + seconds
+        clock.training_seconds += seconds
 
         speed = ticks * config.num_envs * len(live) / seconds
-        reports = [
-            Report(h.seed, h.step, self._metrics(outcomes[h.seed], rows, speed), rows)
-            for h, rows in zip(live, episodes, strict=True)
-        ]
-        if self._on_evaluation:
-            self._take_stock(reports)
-        else:
-            self._announce(reports, [], [])
+        metrics = {seed: self._metrics(outcome, speed) for seed, outcome in outcomes.items()}
+        self._announce(metrics, evaluate=self._reaches(config.eval_every))
         scores = [h.recent_return for h in self.seeds if h.recent_return is not None]
         score = float(np.mean(scores)) if scores else None
-        self.progress.update(end * config.num_envs, config.total_timesteps, speed, len(live), score)
+        self.progress.update(step, config.total_timesteps, speed, len(live), score)
 
+        # The processes' clocks and signals differ, so they settle on one version of each.
+        times, signal_lists = zip(*hosts.share((seconds, caught[:1])), strict=True)
+        self.signal = next((number for numbers in signal_lists for number in numbers), None)
+        self._learning_seconds += max(times) * (end > warm)
         # Ticks cost far more once learning starts, so the pace is found anew there.
-        pace = 1 if end == warm else max(1, min(8 * self._pace, int(CHUNK_SECONDS * ticks / seconds)))
-        paces, numbers = zip(*hosts.share((pace, caught[:1])), strict=True)
-        self._pace, self.signal = min(paces), next((n for each in numbers for n in each), None)
+        fitting = int(CHUNK_SECONDS * ticks / max(times))
+        self._pace = 1 if end == warm else max(1, min(8 * max(ticks, self._pace // 8), fitting))
 
-    def _metrics(self, outcome: Outcome, episodes: np.ndarray, speed: float) -> dict[str, float]:
-        metrics = episode_metrics(episodes)
-        metrics |= {"charts/SPS": speed, "charts/epsilon": float(self.schedule.epsilon(self.clock.tick))}
+    def _metrics(self, outcome: Outcome, speed: float) -> dict[str, float]:
+        epsilon = float(self.schedule.epsilon(self.clock.tick))
+        metrics = {"charts/SPS": speed, "charts/epsilon": epsilon}
         if self.schedule.updates_by(self.clock.tick):
             metrics["losses/td_loss"] = outcome.loss
             metrics["losses/q_values"] = float(outcome.q_taken.mean())
             metrics["ensemble/disagreement"] = float(outcome.q_taken.std(axis=1).mean())
         return metrics
 
-    def _take_stock(self, reports: list[Report]) -> None:
-        """Evaluate and probe each live seed, announce the results, and see which seeds stop."""
+    def _announce(self, metrics: dict[int, dict[str, float]], evaluate: bool) -> None:
+        """Log what is new and tell the callback. With an evaluation, see which seeds stop."""
         live = self._live
-        self._copy_policies()
+        probes = self._evaluate(metrics) if evaluate else []
+        new = {name: [h.tables[name].take_new() for h in live] for name in tables.DTYPES}
+        reports = [
+            Report(h.seed, h.step, episode_metrics(episodes) | metrics[h.seed], episodes)
+            for h, episodes in zip(live, new["episodes"], strict=True)
+        ]
         with hosts.together():
-            mine = live[hosts.index() :: hosts.count()]
-            own = dict(zip((h.seed for h in mine), self.fleet.map(self._examine, mine), strict=True))
-        findings = {seed: found for each in hosts.share(own) for seed, found in each.items()}
-        evaluations, probes = [], []
-        for history, report in zip(live, reports, strict=True):
-            scores, value = findings[history.seed]
-            evaluations.append(history.add_evaluation(scores))
-            if scores:
-                report.metrics["eval/episodic_return"] = float(evaluations[-1]["return"][0])
-            if self.hooks.probe:
-                probes.append(history.add_probe(value))
-        self._announce(reports, evaluations, probes)
-        with hosts.together():
-            stops = [self._stops(history) for history in live]
+            if self.archive and hosts.is_first():
+                self.archive.log(reports, {k: tables.merged(v) for k, v in new.items()}, probes)
+            if self.hooks.callback and hosts.is_first():
+                for report in reports:
+                    self.hooks.callback(report)
+            stops = [evaluate and self._stops(history) for history in live]
         for history, stop in zip(live, hosts.share(stops)[0], strict=True):
             history.stopped = stop
+
+    def _evaluate(self, metrics: dict[int, dict[str, float]]) -> list[dict[str, Any]]:
+        """Evaluate and probe the live seeds, shared among the processes. Gives the probes."""
+        self._copy_policies()
+        with hosts.together():
+            mine = self._live[hosts.index() :: hosts.count()]
+            own = dict(
+                zip((h.seed for h in mine), self.fleet.map(self._examine, mine), strict=True)
+            )
+        findings = {seed: found for each in hosts.share(own) for seed, found in each.items()}
+        probes = []
+        for history in self._live:
+            scores, value = findings[history.seed]
+            if scores:
+                metrics[history.seed]["eval/episodic_return"] = history.add_evaluation(scores)
+            if self.hooks.probe:
+                probes.append(history.add_probe(value))
+        return probes
 
     def _examine(self, history: History) -> tuple[Any, Any]:
         policy: Policy = history.policies["last"]
@@ -230,14 +261,6 @@ class Driver:
     def _stops(self, history: History) -> bool:
         solved = self.config.stop_when_solved and history.solved_at is not None
         return solved or bool(self.hooks.stop and self.hooks.stop(history))
-
-    def _announce(self, reports: list[Report], evaluations: list[Any], probes: list[Any]) -> None:
-        with hosts.together():
-            if self.archive and hosts.is_first():
-                self.archive.log(reports, evaluations, probes)
-            if self.hooks.callback and hosts.is_first():
-                for report in reports:
-                    self.hooks.callback(report)
 
     def _copy_policies(self) -> None:
         for seed, policy in self.fleet.policies({history.seed for history in self._live}).items():

@@ -26,8 +26,7 @@ class History:
         self.visits: np.ndarray | None = None
         self.policies: dict[str, Policy] = {}
         """The last policy, and the best once there has been an evaluation."""
-        self._episodes = tables.Table(np.zeros(0, tables.EPISODES))
-        self._evaluations = tables.Table(np.zeros(0, tables.EVALUATIONS))
+        self.tables = {name: tables.Table(dtype) for name, dtype in tables.DTYPES.items()}
         self._best_return = -np.inf
         self._running_returns = np.zeros(source.config.num_envs)
         self._running_lengths = np.zeros(source.config.num_envs, int)
@@ -35,12 +34,12 @@ class History:
     @property
     def episodes(self) -> np.ndarray:
         """The finished training episodes."""
-        return self._episodes.rows
+        return self.tables["episodes"].rows
 
     @property
     def evaluations(self) -> np.ndarray:
         """A row for each policy at each evaluation."""
-        return self._evaluations.rows
+        return self.tables["evaluations"].rows
 
     @property
     def votes(self) -> np.ndarray:
@@ -56,10 +55,12 @@ class History:
     def solved_at(self) -> int | None:
         """The episode at which a built-in task's criterion was met."""
         task = self._source.pure
-        return task.solved_at(self.episodes["return"], self.votes) if isinstance(task, Task) else None
+        return (
+            task.solved_at(self.episodes["return"], self.votes) if isinstance(task, Task) else None
+        )
 
-    def add_steps(self, trace: Trace) -> np.ndarray:
-        """Take in a chunk, as arrays of [T, E], and return the episodes that it finished."""
+    def add_steps(self, trace: Trace) -> None:
+        """Take in a chunk, as arrays of [T, E]."""
         ticks, envs = trace.ended.shape
         # Number each environment's episodes. Sums start from the carried ones and run in order
         # of time, so a return does not depend on where chunks begin.
@@ -78,46 +79,56 @@ class History:
         self._running_returns = returns[first + counts - 1]
         self._running_lengths = lengths[first + counts - 1].astype(int)
 
-        rows = np.zeros(ended.sum(), tables.EPISODES)
+        rows = np.zeros(ended.sum(), self.episodes.dtype)
         rows["seed"], rows["head"] = self.seed, trace.head[ended]
         rows["episode"] = len(self.episodes) + 1 + np.arange(len(rows))
         rows["step"] = self.step + (ended.nonzero()[0] + 1) * envs
         rows["return"], rows["length"] = returns[episode[ended]], lengths[episode[ended]]
-        self._episodes.extend(rows)
+        self.tables["episodes"].extend(rows)
         self.step += ticks * envs
         if trace.obs is not None:
             space = self._source.space
             if self.visits is None:
                 self.visits = np.zeros(space.sizes[0], np.int64)
             np.add.at(self.visits, np.clip(trace.obs - space.starts[0], 0, space.sizes[0] - 1), 1)
-        return rows
 
-    def add_evaluation(self, scores: dict[str, Scores]) -> np.ndarray:
-        """Take in an evaluation of the last policy, and return its rows."""
-        place = self.seed, len(self.episodes), self.step
-        means = [(name, s.returns.mean(dtype=float), s.lengths.mean()) for name, s in scores.items()]
-        rows = np.array([(*place, *mean) for mean in means], tables.EVALUATIONS)
-        self._evaluations.extend(rows)
-        if len(rows) and rows["return"][0] >= self._best_return:
-            self._best_return, self.policies["best"] = rows["return"][0], self.policies["last"]
-        return rows
+    def add_values(self, q_taken: np.ndarray) -> None:
+        """Take in a batch's values [B, K]: each head's mean, and its distance from the others."""
+        deviation = np.sqrt(np.square(q_taken - q_taken.mean(axis=1, keepdims=True)).mean(axis=0))
+        pairs = enumerate(zip(q_taken.mean(axis=0), deviation, strict=True))
+        self.tables["values"].extend([(*self._place, head, *pair) for head, pair in pairs])
+
+    def add_evaluation(self, scores: dict[str, Scores]) -> float:
+        """Take in an evaluation of the last policy, and give the vote's mean return."""
+        means = {
+            name: (s.returns.mean(dtype=float), s.lengths.mean()) for name, s in scores.items()
+        }
+        self.tables["evaluations"].extend([(*self._place, k, *mean) for k, mean in means.items()])
+        if (score := float(means["vote"][0])) >= self._best_return:
+            self._best_return, self.policies["best"] = score, self.policies["last"]
+        return score
 
     def add_probe(self, value: Any) -> dict[str, Any]:
-        """Take in a probe's value, and return its record."""
-        place = {"seed": self.seed, "episode": len(self.episodes), "step": self.step}
-        self.probes.append(place | {"value": value})
+        """Take in a probe's value, and give its record."""
+        place = zip(("seed", "episode", "step"), self._place, strict=True)
+        self.probes.append(dict(place, value=value))
         return self.probes[-1]
+
+    @property
+    def _place(self) -> tuple[int, int, int]:
+        return self.seed, len(self.episodes), self.step
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint must hold, beyond the logs, the visits and the policies."""
         running = self._running_returns.tolist(), self._running_lengths.tolist()
         return {"step": self.step, "stopped": self.stopped, "running": running}
 
-    def restore(self, record: dict[str, Any], episodes: np.ndarray, evaluations: np.ndarray) -> None:
+    def restore(self, record: dict[str, Any], logged: dict[str, np.ndarray]) -> None:
         """Go on from a checkpoint. Only a compiled environment's episodes carry on."""
         self.step, self.stopped = record["step"], record["stopped"]
-        self._episodes.extend(episodes[episodes["seed"] == self.seed])
-        self._evaluations.extend(evaluations[evaluations["seed"] == self.seed])
+        for name, rows in logged.items():
+            self.tables[name].extend(rows[rows["seed"] == self.seed])
+            self.tables[name].take_new()
         self._best_return = self.votes["return"].max(initial=-np.inf)
         if self._source.pure:
             self._running_returns, self._running_lengths = map(np.array, record["running"])

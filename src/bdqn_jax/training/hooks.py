@@ -49,3 +49,9 @@ class Hooks:
     def names(self) -> tuple[str, ...]:
         """Those that shape what a run stores, and so must be passed again to resume it."""
         return tuple(name for name in ("probe", "stop") if getattr(self, name))
+
+
+def episode_metrics(episodes: np.ndarray) -> dict[str, float]:
+    """The means of some episodes, under CleanRL's tags."""
+    names = ("return", "length") if len(episodes) else ()
+    return {f"charts/episodic_{name}": float(episodes[name].mean()) for name in names}

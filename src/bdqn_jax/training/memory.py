@@ -36,8 +36,9 @@ def require(loop: Loop, programs: dict[str, Any], threads: int = 1) -> None:
     if needed > room:
         mend = "buffer_size" if replay > needed / 2 else "num_heads, the layers' sizes, batch_size"
         raise BdqnError(
-            f"This run needs {needed / 1e9:,.1f} GB of memory for all its seeds ({replay / 1e9:,.1f} "
-            f"GB of it replay), but {room / 1e9:,.1f} GB is available. Lower {mend} or num_seeds."
+            f"This run needs {needed / 1e9:,.1f} GB of memory for all its seeds "
+            f"({replay / 1e9:,.1f} GB of it replay), but {room / 1e9:,.1f} GB is available. "
+            f"Lower {mend} or num_seeds."
         )
 
 

@@ -1,0 +1,95 @@
+"""What one device can do at best, and the least that an update asks of it."""
+
+import contextlib
+import math
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from bdqn_jax import spaces
+from bdqn_jax.learner import Learner
+from bdqn_jax.sharding import devices
+from bdqn_jax.types import Batch
+
+_COLLECTIVE = re.compile(
+    r"= (.+?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-done)?\("
+)
+
+
+def arithmetic(dtype: str) -> float:
+    """Operations a second in a large matrix product."""
+    side = 1_536 if devices.on_cpu() else 8_192
+    square = jnp.full((side, side), 1 / side, dtype)
+    product = jax.jit(lambda x: jnp.dot(x, x, preferred_element_type=jnp.float32).astype(dtype))
+    return 2 * side**3 / _fastest(product, square)
+
+
+def bandwidth() -> float:
+    """Bytes a second, read and written, through an array far larger than any cache."""
+    array = jnp.zeros(2**26 if devices.on_cpu() else 2**28, jnp.float32)
+    return 2 * array.nbytes / _fastest(jax.jit(lambda x: x + 1, donate_argnums=0), array)
+
+
+def _fastest(function: Callable[[Any], Any], array: Any) -> float:
+    times = []
+    for _ in range(6):
+        began = time.perf_counter()
+        array = jax.block_until_ready(function(array))
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def update_cost(learner: Learner) -> tuple[float, int]:
+    """An update's operations, and its bytes: all state read, and what changes written, once."""
+    size, heads = learner.config.batch_size, learner.config.num_heads
+    state = learner.init.eval_shape(jax.random.key(0))
+    obs = jax.eval_shape(lambda: spaces.zeros(learner.space, size))
+    row = jax.ShapeDtypeStruct((size,), "float32")
+    mask = jax.ShapeDtypeStruct((size, heads), "float32")
+    batch = Batch(obs, jax.ShapeDtypeStruct((size,), "int32"), row, row, obs, mask)
+    moved = jax.tree.leaves((state, batch, state.params, state.opt_state))
+    operations = (learner.update.lower(state, batch).cost_analysis() or {}).get("flops", math.nan)
+    return operations, sum(array.size * array.dtype.itemsize for array in moved)
+
+
+def collectives(program: str) -> list[tuple[str, int]]:
+    """Each operation between devices in a compiled program's text, and its result's bytes."""
+    return [(kind, _bytes(shapes)) for shapes, kind in _COLLECTIVE.findall(program)]
+
+
+def bytes_sent(program: str, count: int) -> float:
+    """What each of `count` devices in a ring sends, if each collective in a program runs once."""
+    others = (count - 1) / count
+    factors = {"all-reduce": 2 * others, "reduce-scatter": count - 1, "collective-permute": 1}
+    return sum(factors.get(kind, others) * size for kind, size in collectives(program))
+
+
+def _bytes(shapes: str) -> int:
+    return sum(
+        math.prod(map(int, re.findall(r"\d+", dimensions))) * int(bits or 8) // 8
+        for bits, dimensions in re.findall(r"\b(?:pred|b?f|s|u)(\d*)\[([\d,]*)\]", shapes)
+    )
+
+
+@contextlib.contextmanager
+def peak_memory() -> Iterator[Callable[[], int]]:
+    """Watches the memory in use: the process's on the CPU, and otherwise the first device's."""
+    samples, done = [0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            samples.append(devices.memory_in_use() or psutil.Process().memory_info().rss)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield lambda: max(samples)
+    finally:
+        done.set()
+        watcher.join()

@@ -1,0 +1,180 @@
+"""Runs workloads, and reports their speed against the machine's limits."""
+
+import contextlib
+import dataclasses
+import platform
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from bdqn_jax import api
+from bdqn_jax.benchmarks import limits
+from bdqn_jax.benchmarks.noise import Noise
+from bdqn_jax.benchmarks.workloads import DEFAULT, WORKLOADS, Workload
+from bdqn_jax.config import number
+from bdqn_jax.envs import registry
+from bdqn_jax.errors import BdqnError, suggestion
+from bdqn_jax.learner import Learner
+from bdqn_jax.loops.compiled import CompiledLoop
+from bdqn_jax.loops.schedule import Plan
+from bdqn_jax.runs import files
+from bdqn_jax.sharding import devices, hosts
+from bdqn_jax.sharding.placement import Placement
+from bdqn_jax.training import memory
+from bdqn_jax.types import Parts
+
+Row = dict[str, Any]
+
+_ENDLESS = {"total_timesteps": 10**12, "epsilon_steps": 10**5, "eval_every": 0}
+
+
+def bench(
+    *workloads: str,
+    seconds: float = 3.0,
+    trace: files.PathLike | None = None,
+    scaling: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Time each workload for about `seconds` of steady work, with `settings` changed.
+
+    `scaling` times a learner-only workload on 1, 2, 4, ... devices. `trace` is a folder for a
+    profile, which slows the work that it records.
+    """
+    names = workloads or (("update-atari",) if scaling else DEFAULT)
+    seconds = _checked(names, seconds, scaling)
+    dtype = "bfloat16" if settings.get("compute_dtype") == "bfloat16" else "float32"
+    operations, bandwidth = limits.arithmetic(dtype), limits.bandwidth()
+    machine = {
+        "device": devices.describe()[0],
+        "devices": jax.device_count(),
+        "processes": hosts.count(),
+        "cores": devices.cores(),
+        "processor": platform.machine(),
+        "jax": jax.__version__,
+        "gflops": operations / 1e9,
+        "gb_per_second": bandwidth / 1e9,
+    }
+    rows = []
+    profile = jax.profiler.trace(files.local_path(trace)) if trace else contextlib.nullcontext()
+    with hosts.watched(), profile:
+        for name in names:
+            if scaling:
+                rows += [
+                    {"workload": name} | r for r in _scaling(WORKLOADS[name], settings, seconds)
+                ]
+                continue
+            with limits.peak_memory() as peak:
+                row, learner = _measure(WORKLOADS[name], settings, seconds)
+            per_device = row["updates_per_second"] / row["devices"]
+            update_operations, update_bytes = limits.update_cost(learner)
+            shares = {
+                "peak_memory_mb": peak() / 1e6,
+                "arithmetic_share": per_device * update_operations / operations,
+                "bandwidth_share": per_device * update_bytes / bandwidth,
+            }
+            rows.append({"workload": name} | row | shares)
+    return {"machine": machine, "results": rows}
+
+
+def _checked(names: tuple[str, ...], seconds: Any, scaling: bool) -> float:
+    for name in names:
+        if name not in WORKLOADS:
+            known = f" The workloads are {', '.join(WORKLOADS)}."
+            raise BdqnError(f"There is no workload {name!r}.{suggestion(name, WORKLOADS) or known}")
+        if scaling and WORKLOADS[name].env:
+            raise BdqnError(f"Scaling times the learner alone. Use update-atari, not {name}.")
+    try:
+        return number(seconds, whole=False, above=0)
+    except ValueError as expected:
+        raise BdqnError(f"seconds must be {expected}; got {seconds!r}.") from None
+
+
+def _measure(workload: Workload, settings: Row, seconds: float) -> tuple[Row, Learner]:
+    if workload.env:
+        return _training(workload.env, workload.settings | _ENDLESS | settings, seconds)
+    source = _noise(workload, settings | {"num_envs": jax.device_count()})
+    return _updates(source, Placement.choose(source.config), seconds)
+
+
+def _training(env: str, settings: Row, seconds: float) -> tuple[Row, Learner]:
+    """Time `train` from the moment that learning starts, with all its bookkeeping."""
+    marks: dict[int, float] = {}
+
+    def mark(report: Any) -> None:
+        marks[report.step] = time.perf_counter()
+
+    run = api.train(env, progress=False, callback=mark, time_limit=seconds, **settings)
+    config, marks = run.config, hosts.share(marks)[0]
+    steps = [step for step in marks if step >= config.learning_starts - config.num_envs + 1]
+    if len(steps) < 2:
+        raise BdqnError("The workload ended before it had learned. Lower learning_starts.")
+    speed = config.num_seeds * (steps[-1] - steps[0]) / (marks[steps[-1]] - marks[steps[0]])
+    row = {
+        "devices": Placement.choose(config).device_count,
+        "updates_per_second": speed / config.steps_per_update,
+        "steps_per_second": speed,
+        "compile_seconds": run.summary["compile_seconds"],
+    }
+    return row, run.policy().learner
+
+
+def _noise(workload: Workload, settings: Row) -> registry.Source:
+    env = Noise(workload.obs_shape, workload.num_actions)
+    return registry.find(env, workload.settings | {"buffer_size": 4_096}, settings)
+
+
+def _updates(source: registry.Source, placement: Placement, seconds: float) -> tuple[Row, Learner]:
+    """Time sampling and updating in training's own program, with next to no acting."""
+    loop = CompiledLoop(source, Parts(), placement)
+    memory.require(loop, {})
+    began = time.perf_counter()
+    loop.compile(fresh=True)
+    compile_seconds = time.perf_counter() - began
+    cohort = loop.start(source.config.seeds[: placement.seeds], 0, None)
+
+    def timed(ticks: int, updates: int) -> float:
+        began = time.perf_counter()
+        cohort.advance(Plan(np.full(ticks, updates, np.int32), np.zeros(ticks, np.float32)))
+        jax.block_until_ready(cohort.state)
+        return max(hosts.share(time.perf_counter() - began))
+
+    timed(min(64, loop.max_ticks), 0)
+    count = 1
+    while (elapsed := timed(1, count)) < seconds / 8:
+        count *= 2
+    count = max(1, round(count * seconds / elapsed / 3))
+    speed = placement.seeds * count / float(np.median([timed(1, count) for _ in range(3)]))
+    sent = limits.bytes_sent(loop.programs["chunk"].as_text(), placement.device_count)
+    row = {
+        "devices": placement.device_count,
+        "updates_per_second": speed,
+        "compile_seconds": compile_seconds,
+        "sent_mb_per_update": sent / 1e6 if placement.shards > 1 else None,
+    }
+    return row, loop.agent.learner
+
+
+def _scaling(workload: Workload, settings: Row, seconds: float) -> list[Row]:
+    """Weak scaling keeps each device's batch. Strong scaling shares out one device's."""
+    total = jax.device_count()
+    counts = sorted({2**n for n in range(jax.local_device_count().bit_length())} | {total})
+    source = _noise(workload, settings | {"num_envs": total, "parallel": "data"})
+    Placement.choose(source.config)  # It refuses a batch that the devices cannot share.
+    rows: list[Row] = []
+    for kind, count in [
+        ("one device", 1),
+        *((k, n) for k in ("weak", "strong") for n in counts[1:]),
+    ]:
+        size = source.config.batch_size * (count if kind == "weak" else 1)
+        config = dataclasses.replace(source.config, batch_size=size, num_envs=count, num_seeds=1)
+        if size % count == 0:
+            sized = dataclasses.replace(source, config=config)
+            row = {"scaling": kind, "batch": size} | _updates(
+                sized, Placement(shards=count), seconds
+            )[0]
+            first = rows[0] if rows else row
+            samples = [r["batch"] * r["updates_per_second"] / r["devices"] for r in (row, first)]
+            rows.append(row | {"efficiency": samples[0] / samples[1]})
+    return rows
