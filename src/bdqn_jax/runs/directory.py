@@ -56,6 +56,7 @@ class Directory:
         """Be the only writer. The operating system frees the lock if the process dies."""
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         with file_errors(f"use {self.path} as a run directory"):
+            made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
             self.path.mkdir(parents=True, exist_ok=True)
             names = {name for name in os.listdir(self.path) if not name.startswith(".")}
             ours = self.holds_run or Path(lock.lock_file).exists()
@@ -75,7 +76,13 @@ class Directory:
                 )
             yield
         finally:
+            unused = os.listdir(self.path) == [".lock"] if self.path.exists() else False
+            if unused:  # The run was refused, and should leave no trace.
+                Path(lock.lock_file).unlink()
             lock.release()
+            with contextlib.suppress(OSError):
+                for folder in made if unused else ():
+                    folder.rmdir()
 
     def require_space(self, needed: int) -> None:
         """Refuse a run whose checkpoints cannot fit beside those that are there."""

@@ -1,0 +1,115 @@
+"""Tests that need 8 simulated devices. test_devices.py runs them in a process of their own."""
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import bdqn_jax as bdqn
+from bdqn_jax.benchmarks import limits
+from bdqn_jax.benchmarks.noise import Noise
+from bdqn_jax.envs import registry
+from bdqn_jax.loops.compiled import CompiledLoop
+from bdqn_jax.loops.schedule import Plan
+from bdqn_jax.sharding.placement import Placement
+from bdqn_jax.types import Parts
+from tests.tasks import TINY, assert_same_weights, train
+
+IMAGES = {"preset": "pixels", "torso_sizes": 640, "buffer_size": 80_000, "optimizer_eps": 1e-3}
+
+
+def compiled(env, placement, **settings):
+    loop = CompiledLoop(registry.find(env, TINY | {"num_envs": 8} | settings), Parts(), placement)
+    loop.compile(fresh=True)
+    return loop
+
+
+def ticks(count, updates):
+    return Plan(np.full(count, updates, np.int32), np.ones(count, np.float32))
+
+
+def row(tree, *index):
+    return jax.tree.map(lambda x: np.array(x)[index], tree)
+
+
+@pytest.fixture(scope="module")
+def data_parallel():
+    return compiled(Noise((32, 32), 3), Placement(shards=8), mask="poisson", **IMAGES)
+
+
+def test_a_sharded_update_equals_one_device_on_the_same_global_batch(data_parallel):
+    cohort, agent = data_parallel.start(range(1), 0, None), data_parallel.agent
+    cohort.advance(ticks(9, 1))
+    before = row(cohort.state.student, 0)
+    cohort.advance(ticks(1, 1))
+
+    key, sample = jax.random.split(before.key)[1], jax.jit(agent.replay.sample)
+    parts = [
+        sample(row(cohort.state.actor.replay, 0, shard), jax.random.fold_in(key, shard))
+        for shard in range(8)
+    ]
+    batch = jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
+    assert len(np.unique(batch.reward)) > 12 and len(np.unique(batch.mask)) > 2
+    expected, metrics = agent.learner.update(before.learner, batch)
+    after = row(cohort.state.student, 0)
+    chex.assert_trees_all_close(after.learner, expected, atol=1e-6, rtol=1e-4)
+    assert after.loss == pytest.approx(metrics.loss, rel=1e-5)
+    moments = jax.tree.leaves(cohort.state.student.learner.opt_state)
+    largest = max(moments, key=lambda array: array.size)
+    assert largest.addressable_shards[0].data.size == largest.size // 8
+
+
+def test_replay_is_never_gathered_or_copied_and_the_host_is_never_called(data_parallel):
+    program, shapes = data_parallel.programs["chunk"], data_parallel.shapes
+    text, frames = program.as_text(), shapes.actor.replay.frames.size // 8
+    parameters = 4 * sum(x.size for x in jax.tree.leaves(shapes.student.learner.params))
+    assert parameters < limits.bytes_sent(text, 8) < 3.1 * parameters < frames
+    assert not [line for line in text.splitlines() if " all-gather(" in line and "u8[" in line]
+    memory = program.memory_analysis()
+    assert memory.temp_size_in_bytes < frames < memory.alias_size_in_bytes
+    assert not any(word in text for word in ("callback", "infeed", "outfeed"))
+
+
+def test_spread_seeds_do_not_communicate():
+    loop = compiled("DeepSea-5", Placement(16, 8), num_seeds=16)
+    assert limits.collectives(loop.programs["chunk"].as_text()) == []
+
+
+@pytest.mark.parametrize("env", ["DeepSea-5", "CartPole-v1"])
+def test_each_spread_seed_matches_that_seed_alone_over_100_updates(env):
+    spread = train(env, num_seeds=8, total_timesteps=240, eval_every=0)
+    alone = train(env, seed=5, total_timesteps=240, eval_every=0)
+    assert "seeds spread over 8" in spread.summary["placement"] and alone.summary["updates"] == 100
+    np.testing.assert_array_equal(spread.returns(5), alone.returns(5))
+    chex.assert_trees_all_close(spread.policy(5).weights, alone.policy(5).weights, atol=1e-5)
+
+
+def test_a_data_parallel_run_resumes_exactly(tmp_path):
+    whole = train(num_envs=8)
+    assert "data-parallel" in whole.summary["placement"]
+    train(num_envs=8, total_timesteps=320, run_dir=tmp_path)
+    resumed = bdqn.resume(tmp_path, total_timesteps=600, progress=False)
+    np.testing.assert_array_equal(resumed.episodes, whole.episodes)
+    assert_same_weights(resumed.policy(), whole.policy())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"parallel": "data", "num_envs": 8, "batch_size": 30}, r"batch_size \(30\) cannot be"),
+        ({"parallel": "data"}, r"num_envs \(2\) cannot be divided among 8"),
+        ({"parallel": "seeds", "num_seeds": 3}, r"num_seeds \(3\) cannot be"),
+        ({"num_seeds": 8, "seeds_per_call": 4}, "multiple of the 8"),
+    ],
+)
+def test_sizes_that_do_not_divide_are_refused(settings, message):
+    with pytest.raises(bdqn.BdqnError, match=message):
+        train(**settings)
+
+
+def test_bench_measures_scaling():
+    rows = bdqn.bench("update-mlp", scaling=True, seconds=0.02, hidden_sizes=64)["results"]
+    sizes = [(row["devices"], row["batch"]) for row in rows]
+    assert sizes == [(1, 64), (2, 128), (4, 256), (8, 512), (2, 64), (4, 64), (8, 64)]
+    gradient = 4 * (5 * 64 + 65 * 2)
+    assert rows[3]["sent_mb_per_update"] == pytest.approx(2 * 7 / 8 * gradient / 1e6, rel=0.05)

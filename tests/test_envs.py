@@ -1,0 +1,154 @@
+import contextlib
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from bsuite.environments.deep_sea import DeepSea as BsuiteDeepSea
+from gymnasium import spaces
+
+import bdqn_jax as bdqn
+from bdqn_jax.envs import registry
+from bdqn_jax.envs.chain import Chain
+from bdqn_jax.envs.deep_sea import DeepSea
+from tests.tasks import Sampled, train
+
+KEY = jax.random.key(0)
+
+
+def play(env, choose):
+    """One episode's (observation, reward, terminated, truncated), from the action chooser."""
+    layout, step, steps = env.layout(KEY), jax.jit(env.step), []
+    state, obs = env.reset(KEY, layout)
+    while not steps or not any(steps[-1][2:]):
+        state, obs, *rest = step(KEY, state, choose(obs, layout), layout)
+        steps.append((obs, *rest))
+    return steps
+
+
+def test_deep_sea_matches_bsuite_step_for_step():
+    size, rng = 6, np.random.default_rng(0)
+    ours, theirs = DeepSea(size, mapping_seed=42), BsuiteDeepSea(size, mapping_seed=42)
+    layout, step, treasures = np.asarray(ours.layout(KEY)), jax.jit(ours.step), 0
+    for _ in range(60):
+        (state, obs), expected = ours.reset(KEY, layout), theirs.reset()
+        while not expected.last():
+            assert obs == expected.observation.argmax()
+            action = int(layout.ravel()[obs] ^ (rng.random() < 0.2))
+            state, obs, reward, terminated, truncated = step(KEY, state, action, layout)
+            expected = theirs.step(action)
+            assert (terminated, truncated) == (expected.last(), False)
+            assert reward == pytest.approx(expected.reward, abs=1e-7)
+            treasures += reward > 0.5
+    assert 0 < treasures < 60
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_chain_pays_10_to_the_right_and_crumbs_to_the_left(shuffle):
+    chain = Chain(12, shuffle_actions=shuffle)
+    right = play(chain, lambda obs, layout: layout[obs.sum() - 1])
+    left = play(chain, lambda obs, layout: 1 - layout[obs.sum() - 1])
+    assert sum(step[1] for step in right) == 10
+    assert sum(step[1] for step in left) == pytest.approx(0.019)
+    assert (len(right), *right[-1][2:]) == (20, False, True)
+    assert right[0][0].tolist() == [1] * 3 + [0] * 9
+    assert chain.layout(KEY).all() != shuffle
+
+
+def test_the_chain_is_solved_at_its_hundredth_best_episode():
+    assert Chain(5).solved_at(np.tile([0.0, 10.0], 100), None) == 200
+    assert Chain(5).solved_at(np.full(99, 10.0), None) is None
+
+
+def test_only_real_steps_are_counted_and_final_observations_are_kept():
+    with contextlib.closing(registry.find("CartPole-v1").open(4, [0])) as envs:
+        envs.reset()
+        steps = [envs.step(np.ones(4, np.int32)) for _ in range(40)]
+    obs, reward, terminal, ended, first_obs = map(np.array, zip(*steps, strict=True))
+    assert (reward == 1).all()  # envpool's reset step would pay 0.
+    assert terminal.sum() == ended.sum() > 8
+    assert (abs(obs[ended, 2]) > 0.2).all()
+    assert (abs(first_obs[ended]) <= 0.05).all()
+
+
+@pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
+def test_neighbouring_seeds_share_no_stream_and_a_time_limit_only_truncates(backend):
+    source, starts = registry.find("CartPole-v1", {"backend": backend, "max_episode_steps": 2}), []
+    for seed in (0, 1):
+        with contextlib.closing(source.open(4, [seed])) as envs:
+            starts += envs.reset()[:, 0].tolist()
+            steps = [envs.step(np.ones(4, np.int32)) for _ in range(4)]
+    assert len(set(starts)) == 8
+    assert [(step.ended.all(), step.terminal.any()) for step in steps] == [(0, 0), (1, 0)] * 2
+
+
+def test_a_lost_life_is_terminal_but_the_game_and_its_raw_score_go_on():
+    rng, steps = np.random.default_rng(0), []
+    with contextlib.closing(registry.find("SpaceInvaders-v5").open(1, [0])) as envs:
+        envs.reset()
+        while not steps or not steps[-1].ended[0]:
+            steps.append(envs.step(rng.integers(6, size=1, dtype=np.int32)))
+    assert sum(step.terminal[0] for step in steps) == 3
+    assert max(step.reward[0] for step in steps) >= 5
+
+
+SPACES = {
+    "scalar": spaces.Box(0, 1, ()),
+    "rank 4": spaces.Box(-5, 5, (2, 2, 3, 1), np.int64),
+    "nested": spaces.Dict(
+        camera=spaces.Box(0, 255, (3, 36, 36), np.uint8),
+        words=spaces.Text(5),
+        rest=spaces.Tuple(
+            [
+                spaces.Discrete(3, start=5),
+                spaces.MultiDiscrete([[2, 3], [4, 2]]),
+                spaces.MultiBinary(3),
+                spaces.Box(0, 1, (2,), np.float64),
+            ]
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPACES)
+def test_any_observation_space_trains_saves_and_predicts(name, tmp_path):
+    space = SPACES[name]
+    run = train(lambda: Sampled(space), learning_rate=0.01, gamma=0, eval_every=0)
+    run.policy().save(tmp_path / "policy.npz")
+    action = bdqn.load_policy(tmp_path / "policy.npz").predict(space.sample())
+    assert (type(action), action) == (int, -1)
+
+
+def test_an_endless_environment_trains_and_its_evaluation_is_capped():
+    run = train(lambda: Sampled(SPACES["scalar"], length=None), eval_max_steps=7)
+    assert len(run.episodes) == 0
+    assert set(run.evaluations["length"]) == {7}
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ("Blackjack-v1", {"backend": "gymnasium"}),
+        ("FrozenLake-v1", {"backend": "gymnasium", "env_args": {"map_name": "8x8"}}),
+        ("MiniGrid-Empty-5x5-v0", {}),
+        ("Pong-v5", {"max_episode_steps": 50, "total_timesteps": 100}),
+    ],
+)
+def test_real_environments(env, settings):
+    run = train(env, **settings)
+    assert len(run.episodes) and len(run.evaluations)
+    if "env_args" in settings:
+        assert len(run.visits[0]) == 64
+
+
+def test_gymnax_runs_on_the_compiled_loop():
+    pytest.importorskip("gymnax")
+    run = train("CartPole-v1", backend="gymnax", env_args={"max_steps_in_episode": 12})
+    np.testing.assert_array_equal(run.episodes["return"], run.episodes["length"])
+    assert run.episodes["length"].max() == 12
+    assert registry.find("Breakout-MinAtar").config.sticky_actions == 0.1
+
+
+def test_an_instance_is_refused_with_the_mend():
+    with pytest.raises(bdqn.BdqnError, match="lambda: MyEnv"):
+        train(gymnasium.make("CartPole-v1"))

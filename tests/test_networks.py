@@ -1,0 +1,58 @@
+import chex
+import gymnasium
+import jax
+import numpy as np
+import pytest
+
+import bdqn_jax as bdqn
+from bdqn_jax.networks import convolution
+
+ACTIONS = gymnasium.spaces.Discrete(3)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(8, 4), (4, 2), (3, 1), (4, 4), (3, 3), (3, 2)])
+def test_the_cpu_convolution_and_its_gradients_equal_xlas_own(size, stride):
+    rng = np.random.default_rng(0)
+    x, kernel = rng.normal(size=(2, 21, 18, 3)), rng.normal(size=(size, size, 3, 5))
+
+    def run(convolve):
+        def objective(x, kernel):
+            y = convolve(x, kernel, stride)
+            return jax.numpy.sin(y / 10).sum(), y
+
+        return jax.jit(jax.grad(objective, (0, 1), has_aux=True))(x, kernel)
+
+    chex.assert_trees_all_close(run(convolution.convolve), run(convolution.plain), atol=1e-4)
+
+
+def q_values(shape, obs, **settings):
+    space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
+    learner = bdqn.make_learner(space, ACTIONS, num_heads=2, hidden_sizes=8, **settings)
+    return learner.q_values(learner.init(jax.random.key(0)), obs)
+
+
+IMAGES = np.random.default_rng(0).integers(256, size=(2, 40, 44, 3), dtype=np.uint8)
+
+
+def test_channels_may_come_first_or_last():
+    first = q_values((3, 40, 44), IMAGES.transpose(0, 3, 1, 2))
+    np.testing.assert_allclose(first, q_values((40, 44, 3), IMAGES), atol=1e-6)
+
+
+def test_bfloat16_is_near_float32_and_gives_float32():
+    exact, rough = (q_values((40, 44, 3), IMAGES, compute_dtype=t) for t in ("float32", "bfloat16"))
+    assert rough.dtype == np.float32
+    assert 0 < abs(rough - exact).max() < 0.05 * abs(exact).max()
+
+
+def test_the_small_torso_ignores_the_brightness_of_the_background():
+    dark, bright = (q_values((40, 44, 3), IMAGES // 2 + add, torso="small") for add in (0, 100))
+    np.testing.assert_allclose(dark, bright, atol=1e-4)
+
+
+def test_the_nature_network_has_the_papers_parameter_count():
+    frames = gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    shapes = bdqn.make_learner(frames, ACTIONS, preset="atari-paper").weight_shapes.params
+    torso = (8 * 8 * 4 + 1) * 32 + (4 * 4 * 32 + 1) * 64 + (3 * 3 * 64 + 1) * 64
+    head = (7 * 7 * 64 + 1) * 512 + (512 + 1) * 3
+    assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == torso + 10 * head

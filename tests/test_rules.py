@@ -1,0 +1,81 @@
+"""Masks and acting rules, against hand-worked distributions."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bdqn_jax import Config, exploration, masks
+
+KEYS = jax.random.split(jax.random.key(0), 20_000)
+# Two heads prefer action 0. The mean prefers 1. Action 2 has the widest spread.
+Q = jnp.array([[3.0, 1.0, -4.0], [1.0, 0.5, -9.0], [-4.0, 6.0, 5.0]])
+
+
+def frequencies(rule, q=Q, head=0):
+    actions = jax.jit(jax.vmap(lambda key: rule(key, q, head)))(KEYS)
+    return np.bincount(actions, minlength=q.shape[1]) / len(KEYS)
+
+
+@pytest.mark.parametrize(
+    ("settings", "head", "expected"),
+    [
+        ({"acting": "bootstrapped"}, 0, [1, 0, 0]),
+        ({"acting": "bootstrapped"}, 2, [0, 1, 0]),
+        ({"acting": "thompson"}, 2, [2 / 3, 1 / 3, 0]),
+        ({"acting": "vote"}, 2, [1, 0, 0]),
+        ({"acting": "greedy"}, 0, [0, 1, 0]),
+        ({"acting": "ucb", "ucb_lambda": 1}, 0, [0, 1, 0]),
+        ({"acting": "ucb", "ucb_lambda": 2}, 0, [0, 0, 1]),
+        ({"acting": "proportional"}, 0, [0.75, 0.25, 0]),
+        ({"acting": "softmax", "temperature": 2}, 0, [0.7153, 0.2631, 0.0216]),
+    ],
+)
+def test_acting_rules(settings, head, expected):
+    rule = exploration.named(Config(**settings))
+    np.testing.assert_allclose(frequencies(rule, head=head), expected, atol=0.01)
+
+
+@pytest.mark.parametrize("acting", ["bootstrapped", "thompson", "vote", "greedy", "ucb"])
+def test_ties_are_broken_at_random(acting):
+    q = jnp.array([[1.0, 0.0, 1.0]] * 2)
+    rule = exploration.named(Config(acting=acting))
+    np.testing.assert_allclose(frequencies(rule, q), [0.5, 0, 0.5], atol=0.015)
+
+
+def test_proportional_acting_is_uniform_without_positive_values():
+    np.testing.assert_allclose(frequencies(exploration.proportional, -abs(Q)), 1 / 3, atol=0.015)
+
+
+def test_the_mean_value_breaks_a_tied_vote_in_evaluation():
+    assert exploration.vote(jnp.array([[1.0, 0.0, 0.9], [0.0, 2.0, 1.9]])) == 1
+
+
+def test_epsilon_is_the_chance_of_a_uniform_action():
+    actions = exploration.dither(KEYS[0], jnp.zeros(20_000, int), 0.3, 3)
+    np.testing.assert_allclose(np.bincount(actions) / 20_000, [0.8, 0.1, 0.1], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "mean", "variance", "zeros"),
+    [
+        ("bernoulli", 0.2, 0.16, 0.8),
+        ("double-or-nothing", 1, 1, 0.5),
+        ("ones", 1, 0, 0),
+        ("poisson", 1, 1, np.exp(-1)),
+        ("exponential", 1, 1, 0),
+    ],
+)
+def test_masks(name, mean, variance, zeros):
+    draw = functools.partial(masks.named(Config(mask=name, mask_prob=0.2)), shape=(50_000, 2))
+    weights = np.asarray(draw(KEYS[0]))
+    found = weights.mean(), weights.var(), (weights == 0).mean(), np.cov(weights.T)[0, 1]
+    np.testing.assert_allclose(found, (mean, variance, zeros, 0), atol=0.025)
+
+
+def test_the_classical_bootstrap_draws_n_of_n_for_each_head():
+    counts = masks.classical(KEYS[0], (1_000, 4))
+    np.testing.assert_array_equal(counts.sum(axis=0), 1_000)
+    assert (counts == 0).mean() == pytest.approx(np.exp(-1), abs=0.02)

@@ -1,0 +1,171 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import bdqn_jax as bdqn
+from bdqn_jax.envs import registry
+from bdqn_jax.loops.program import Trace
+from bdqn_jax.loops.schedule import Schedule
+from bdqn_jax.training import driver, memory
+from bdqn_jax.training.history import History
+from tests.tasks import HostTabular, JaxTabular, Tabular, assert_same_weights, train
+
+LOOPS = ["DeepSea-5", "CartPole-v1"]
+
+
+@pytest.mark.parametrize("env", [JaxTabular(), HostTabular], ids=["compiled", "host"])
+def test_both_loops_learn_exact_values_through_truncation(env):
+    run = train(
+        env,
+        gamma=0.8,
+        n_step=1,
+        prior_scale=1,
+        epsilon_end=1,
+        hidden_sizes=16,
+        learning_rate=3e-3,
+        target_period=20,
+        steps_per_update=0.5,
+        total_timesteps=2_000,
+        eval_every=0,
+    )
+    expected = np.repeat(Tabular.optimal_q(0.8)[:, None], 3, axis=1)
+    np.testing.assert_allclose(run.policy().q_values(np.arange(3)), expected, atol=0.02)
+    assert run.visits[0].sum() == run.summary["steps"] == 2_000
+
+
+def test_bootstrapping_solves_deep_sea_where_dithering_does_not():
+    bootstrapped, dqn = (
+        bdqn.train("DeepSea-14", algorithm=name, stop_when_solved=True, progress=False)
+        for name in ("bootstrapped", "dqn")
+    )
+    assert bootstrapped.solved_at() == len(bootstrapped.returns()) < 700
+    assert dqn.solved_at() is None
+
+
+@pytest.mark.parametrize("env", LOOPS)
+def test_a_seed_repeats_exactly_whatever_the_chunks_and_its_neighbours(env, monkeypatch):
+    pair = train(env, seed=4, num_seeds=2)
+    monkeypatch.setattr(driver, "CHUNK_SECONDS", 0)
+    alone = train(env, seed=5)
+    assert_same_weights(pair.policy(5), alone.policy(5))
+    for name in ("episodes", "evaluations", "values"):
+        both = getattr(pair, name)
+        np.testing.assert_array_equal(both[both["seed"] == 5], getattr(alone, name))
+    assert not np.array_equal(pair.returns(4), pair.returns(5))
+
+
+@pytest.mark.parametrize("env", LOOPS)
+def test_vmapped_seeds_equal_seeds_run_alone(env):
+    together = train(env, num_seeds=2, seeds_per_call=2, total_timesteps=240)
+    alone = train(env, seed=1, total_timesteps=240)
+    np.testing.assert_array_equal(together.returns(1), alone.returns(1))
+    for ours, theirs in zip(*(jax.tree.leaves(r.policy(1).weights) for r in (together, alone)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("env", LOOPS)
+def test_nothing_recompiles_in_steady_state(env, caplog):
+    compilations = {}
+
+    def count(report):
+        compilations[report.step] = sum("Compiling" in r.getMessage() for r in caplog.records)
+
+    with jax.log_compiles():
+        train(env, callback=count)
+    assert compilations[200] == compilations[600] > 0
+
+
+def test_each_environment_follows_one_head_for_a_whole_episode():
+    """With head 0 always staying and the others always moving on, returns reveal the head."""
+    run = train(JaxTabular(), acting=lambda key, q, head: jnp.int32(head > 0), epsilon_start=0, epsilon_end=0)
+    expected = np.where(run.episodes["head"] == 0, 0.4, 0.5)
+    np.testing.assert_allclose(run.episodes["return"], expected, atol=1e-6)
+    assert set(run.episodes["head"]) == {0, 1, 2}
+
+
+@given(
+    envs=st.integers(1, 64),
+    ratio=st.sampled_from([0.1, 0.25, 1 / 3, 1, 2.5, 4, 100]),
+    done=st.sampled_from([0, 7, 10**12]),
+)
+def test_the_replay_ratio_does_not_depend_on_the_number_of_environments(envs, ratio, done):
+    schedule = Schedule(bdqn.Config(num_envs=envs, steps_per_update=ratio, learning_starts=50))
+    updates = schedule.plan(done, 200).updates.sum()
+    steps = (done + 200) * envs - max(50, done * envs)
+    assert abs(updates - steps / ratio) <= 1
+
+
+def test_epsilon_falls_over_environment_steps():
+    config = bdqn.Config(num_envs=10, epsilon_start=1, epsilon_end=0.2, epsilon_steps=40)
+    np.testing.assert_allclose(Schedule(config).plan(0, 5).epsilon, [0.8, 0.6, 0.4, 0.2, 0.2], rtol=1e-6)
+
+
+@given(seed=st.integers(0, 999), cuts=st.sets(st.integers(1, 29)))
+def test_episode_rows_equal_a_plain_tally(seed, cuts):
+    rng = np.random.default_rng(seed)
+    reward, ended, head = rng.normal(size=(30, 3)), rng.random((30, 3)) < 0.2, rng.integers(5, size=(30, 3))
+    history = History(7, registry.find("Chain-5", {"num_envs": 3}))
+    for ticks in np.split(np.arange(30), sorted(cuts)):
+        history.add_steps(Trace(reward[ticks], ended[ticks], head[ticks], None))
+    expected, running = [], [[], [], []]
+    for tick, env in np.ndindex(30, 3):
+        running[env].append(reward[tick, env])
+        if ended[tick, env]:
+            total, length = np.cumsum(running[env])[-1], len(running[env])
+            expected.append((7, len(expected) + 1, 3 * tick + 3, total, length, head[tick, env]))
+            running[env] = []
+    assert history.episodes.tolist() == expected
+
+
+def test_a_run_directory_reads_back_as_the_run(tmp_path):
+    reports = []
+    run = train(run_dir=tmp_path, num_seeds=2, callback=reports.append, eval_per_head=True)
+    loaded = bdqn.load_run(tmp_path)
+    for name in ("episodes", "evaluations", "values"):
+        np.testing.assert_array_equal(getattr(loaded, name), getattr(run, name))
+    assert loaded.config == run.config
+    assert_same_weights(loaded.policy(1, best=True), run.policy(1, best=True))
+    assert (tmp_path / "episodes.csv").read_text().startswith("seed,episode,step,return,length,head\n")
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["steps"], summary["updates"], summary["finished"]) == (600, 280, True)
+    assert set(run.evaluations["policy"]) == {"vote", "head-0", "head-1", "head-2"}
+    assert sum(len(report.episodes) for report in reports) == len(run.episodes) == 240
+
+    events = EventAccumulator(str(tmp_path / "tensorboard/seed-1")).Reload()
+    cleanrl = {"charts/episodic_return", "charts/SPS", "losses/td_loss", "losses/q_values"}
+    assert cleanrl | {"ensemble/disagreement"} <= set(events.Tags()["scalars"])
+    logged = [(event.step, event.value) for event in events.Scalars("eval/episodic_return")]
+    votes = run.evaluations[(run.evaluations["seed"] == 1) & (run.evaluations["policy"] == "vote")]
+    np.testing.assert_allclose(logged, votes[["step", "return"]].tolist(), atol=1e-6)
+
+
+def test_nothing_is_written_without_a_run_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_probe_is_recorded_and_each_seed_stops_by_itself():
+    run = train(
+        num_seeds=2,
+        probe=lambda agent: {"q": agent.q_values(jnp.zeros(1, int))[0], "map": agent.layout},
+        stop=lambda history: history.seed == 0 and len(history.probes) == 2,
+    )
+    assert [seed["steps"] for seed in run.summary["seeds"]] == [400, 600]
+    last = {probe["seed"]: probe["value"] for probe in run.probes}
+    np.testing.assert_allclose(last[0]["q"], run.policy(0).q_values(0), atol=1e-6)
+    assert last[0]["map"] != last[1]["map"]
+
+
+def test_the_containers_memory_limit_counts_all_seeds(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("20000000000\n")
+    monkeypatch.setattr(memory, "CGROUP_LIMITS", [tmp_path / "memory.max"])
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: type("", (), {"available": 10**13}))
+    with pytest.raises(bdqn.BdqnError, match=r"needs 3\d\.\d GB .* Lower buffer_size or num_seeds"):
+        train(buffer_size=10**7, num_seeds=100)
