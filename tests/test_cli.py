@@ -16,7 +16,9 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 def test_help_imports_no_jax():
-    script = "import sys, bdqn_jax.cli.parser as p; p.parse(['train']); assert 'jax' not in sys.modules"
+    script = (
+        "import sys, bdqn_jax.cli.parser as p; p.parse(['train']); assert 'jax' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
@@ -30,7 +32,9 @@ def test_train_resume_evaluate_plot_and_compare(bdqn_command, tmp_path):
     assert (run / "episodes.csv").read_bytes() == (tmp_path / "again/episodes.csv").read_bytes()
     assert bdqn_command("resume", run, "--total-timesteps", "1e3")[0] == 0
 
-    out = bdqn_command("evaluate", run, "--episodes", 3, "--per-head", "--json", "--video", "v.mp4")[1]
+    out = bdqn_command(
+        "evaluate", run, "--episodes", 3, "--per-head", "--json", "--video", "v.mp4"
+    )[1]
     scores = json.loads(out)
     votes = [seed["policies"]["vote"]["returns"] for seed in scores["seeds"]]
     assert (scores["episodes"], scores["mean_return"]) == (6, np.mean(votes))
@@ -87,7 +91,11 @@ def test_a_policy_checks_its_input_and_its_file(tmp_path):
     batch = np.random.default_rng(0).normal(size=(5, 4))
     assert policy.predict(batch).tolist() == [policy.predict(obs) for obs in batch]
     assert policy.q_values(batch).shape == (5, 3, 2)
-    for obs, message in [(np.zeros(3), "shape"), ([np.nan] * 4, "not finite"), ((batch[0], {}), "reset")]:
+    for obs, message in [
+        (np.zeros(3), "shape"),
+        ([np.nan] * 4, "not finite"),
+        ((batch[0], {}), "reset"),
+    ]:
         with pytest.raises(bdqn.BdqnError, match=message):
             policy.predict(obs)
     (tmp_path / "cut.npz").write_bytes(b"PK\x03\x04 and no more")

@@ -48,7 +48,9 @@ def layers(params, k):
     head, path = params.heads.rest["params"], []
     if params.torso:
         torso = params.torso["params"]
-        path.append((torso["kernel_0"] if params.table is None else params.table.T, torso["bias_0"]))
+        path.append(
+            (torso["kernel_0"] if params.table is None else params.table.T, torso["bias_0"])
+        )
     first = params.table[:, k].T if params.heads.kernel is None else params.heads.kernel[k]
     return [*path, (first, head["bias_0"][k]), (head["kernel_1"][k], head["bias_1"][k])]
 
@@ -220,7 +222,7 @@ def test_a_users_modules_and_rules_are_the_ones_used():
     )
     state, batch = learner.init(jax.random.key(0)), random_batch()
     batch = batch._replace(mask=learner.masks(jax.random.key(1), B))
-    q = learner.q_values(state, batch.obs)[np.arange(B), :, batch.action]
+    q = np.asarray(learner.q_values(state, batch.obs))[np.arange(B), :, batch.action]
     error = (batch.reward + GAMMA * batch.discount * 7)[:, None] - q
     assert learner.update(state, batch)[1].loss == pytest.approx(3 * abs(error).sum() / B, rel=1e-5)
     assert len(np.unique(q[0])) == K

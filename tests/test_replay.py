@@ -64,7 +64,14 @@ class Naive:
         reward = sum(GAMMA**i * t["reward"] for i, t in enumerate(window))
         discount = 0 if window[-1]["terminal"] else GAMMA ** (len(window) - 1)
         first = window[0]
-        return [*first["obs"], first["action"], reward, discount, *window[-1]["next"], first["action"]]
+        return [
+            *first["obs"],
+            first["action"],
+            reward,
+            discount,
+            *window[-1]["next"],
+            first["action"],
+        ]
 
 
 SHAPES = [(1, 5, 1, 1, 2**20), (3, 6, 3, 4, 2**20), (2, 30, 2, 3, 0), (1, 40, 4, 2, 0)]
@@ -83,15 +90,16 @@ def test_replay_equals_a_naive_store(shape, seed, end_chance, restart_chance, cl
     call, naive, rng = jitted(*shape)[1], Naive(lanes, stack), np.random.default_rng(seed)
     naive.restart(first := naive.fresh())
     state = call["init"](first)
-    born = None if state.born is None else state.born + np.uint32(clock)
-    state = state._replace(clock=state.clock + np.uint32(clock), born=born)
+    state = state._replace(clock=state.clock + np.uint32(clock), born=state.born + np.uint32(clock))
     ages, lane_ids = np.divmod(np.arange(length * lanes), lanes)
     for tick in range(1, 3 * length):
         while rng.random() < restart_chance:
             naive.restart(first := naive.fresh())
             state = call["restart"](state, first)
         ended, terminal = rng.random(lanes) < end_chance, rng.random(lanes) < 0.2
-        step = Step(naive.fresh(), rng.integers(9, size=lanes).astype("f"), terminal, ended, naive.fresh())
+        step = Step(
+            naive.fresh(), rng.integers(9, size=lanes).astype("f"), terminal, ended, naive.fresh()
+        )
         action = rng.integers(99, size=lanes, dtype=np.int32)
         naive.add(action, step)
         state = call["add"](state, action, step, action[:, None].astype("f"))
@@ -110,14 +118,18 @@ def test_sampling_is_uniform_over_what_is_stored():
     call, no = jitted(*SHAPES[1])[1], np.zeros(3, bool)
     state = call["init"](np.zeros(3, np.int32))
     for action in np.arange(12, dtype=np.int32).reshape(4, 3):
-        state = call["add"](state, action, Step(action, no * np.float32(0), no, no, action), np.ones((3, 1)))
+        state = call["add"](
+            state, action, Step(action, no * np.float32(0), no, no, action), np.ones((3, 1))
+        )
     counts = np.bincount(call["sample"](state, jax.random.key(0)).action)
     np.testing.assert_allclose(counts, np.full(12, 4_000 / 12), rtol=0.2)
 
 
 @pytest.mark.parametrize("game", ["Pong-v5", "Breakout-v5"])
 def test_stacks_equal_envpools_own_across_resets_and_wrap_around(game):
-    source = registry.find(game, {"num_envs": 2, "buffer_size": 40, "n_step": 1, "max_episode_steps": 70})
+    source = registry.find(
+        game, {"num_envs": 2, "buffer_size": 40, "n_step": 1, "max_episode_steps": 70}
+    )
     replay, rng = Replay(source.space, source.config), np.random.default_rng(0)
     add, gather = jax.jit(replay.add), jax.jit(replay.gather)
     with contextlib.closing(source.open(2, [0])) as envs:

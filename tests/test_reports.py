@@ -19,7 +19,9 @@ def made_up(finals, env="Chain-9", steps=100, finished=True, **settings):
     empty = {name: np.zeros(0, dtype) for name, dtype in tables.DTYPES.items()}
     summary = {"finished": finished, "seeds": [{"steps": steps}] * len(finals)}
     episodes = {"episodes": np.array(rows, tables.DTYPES["episodes"])}
-    return bdqn.Run(config, summary, **empty | episodes, probes=[], visits={}, path=None, _policy=None)
+    return bdqn.Run(
+        config, summary, **empty | episodes, probes=[], visits={}, path=None, _policy=None
+    )
 
 
 def test_compare_pools_seeds_at_a_common_step():

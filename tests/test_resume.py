@@ -197,7 +197,11 @@ def test_sigkills_at_random_moments_end_in_the_uninterrupted_result(tmp_path):
             while saved_steps(killed)[:1] == before and process.poll() is None:
                 time.sleep(0.005)
             time.sleep(rng.uniform(0, 0.15))
-            while kill % 2 and not (killed / "checkpoints/partial/").exists() and process.poll() is None:
+            while (
+                kill % 2
+                and not (killed / "checkpoints/partial/").exists()
+                and process.poll() is None
+            ):
                 time.sleep(0.001)
             process.kill()
         assert process.returncode == -signal.SIGKILL

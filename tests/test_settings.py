@@ -45,7 +45,12 @@ def test_a_bad_file_is_refused_with_its_cause(content, message, tmp_path):
 def test_presets_then_files_then_flags_and_algorithms_expand_first():
     file = {"preset": "bsuite", "algorithm": "dqn", "epsilon_end": 0.2, "gamma": 0.5}
     config = presets.resolve(file, {"gamma": 0.7})
-    assert (config.batch_size, config.num_heads, config.epsilon_end, config.gamma) == (128, 1, 0.2, 0.7)
+    assert (config.batch_size, config.num_heads, config.epsilon_end, config.gamma) == (
+        128,
+        1,
+        0.2,
+        0.7,
+    )
     back = presets.resolve(file, {"algorithm": "bootstrapped"})
     assert (back.num_heads, back.prior_scale, back.epsilon_start) == (20, 5, 0)
 

@@ -65,7 +65,9 @@ def test_vmapped_seeds_equal_seeds_run_alone(env):
     together = train(env, num_seeds=2, seeds_per_call=2, total_timesteps=240)
     alone = train(env, seed=1, total_timesteps=240)
     np.testing.assert_array_equal(together.returns(1), alone.returns(1))
-    for ours, theirs in zip(*(jax.tree.leaves(r.policy(1).weights) for r in (together, alone)), strict=True):
+    for ours, theirs in zip(
+        *(jax.tree.leaves(r.policy(1).weights) for r in (together, alone)), strict=True
+    ):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
@@ -83,7 +85,12 @@ def test_nothing_recompiles_in_steady_state(env, caplog):
 
 def test_each_environment_follows_one_head_for_a_whole_episode():
     """With head 0 always staying and the others always moving on, returns reveal the head."""
-    run = train(JaxTabular(), acting=lambda key, q, head: jnp.int32(head > 0), epsilon_start=0, epsilon_end=0)
+    run = train(
+        JaxTabular(),
+        acting=lambda key, q, head: jnp.int32(head > 0),
+        epsilon_start=0,
+        epsilon_end=0,
+    )
     expected = np.where(run.episodes["head"] == 0, 0.4, 0.5)
     np.testing.assert_allclose(run.episodes["return"], expected, atol=1e-6)
     assert set(run.episodes["head"]) == {0, 1, 2}
@@ -103,13 +110,19 @@ def test_the_replay_ratio_does_not_depend_on_the_number_of_environments(envs, ra
 
 def test_epsilon_falls_over_environment_steps():
     config = bdqn.Config(num_envs=10, epsilon_start=1, epsilon_end=0.2, epsilon_steps=40)
-    np.testing.assert_allclose(Schedule(config).plan(0, 5).epsilon, [0.8, 0.6, 0.4, 0.2, 0.2], rtol=1e-6)
+    np.testing.assert_allclose(
+        Schedule(config).plan(0, 5).epsilon, [0.8, 0.6, 0.4, 0.2, 0.2], rtol=1e-6
+    )
 
 
 @given(seed=st.integers(0, 999), cuts=st.sets(st.integers(1, 29)))
 def test_episode_rows_equal_a_plain_tally(seed, cuts):
     rng = np.random.default_rng(seed)
-    reward, ended, head = rng.normal(size=(30, 3)), rng.random((30, 3)) < 0.2, rng.integers(5, size=(30, 3))
+    reward, ended, head = (
+        rng.normal(size=(30, 3)),
+        rng.random((30, 3)) < 0.2,
+        rng.integers(5, size=(30, 3)),
+    )
     history = History(7, registry.find("Chain-5", {"num_envs": 3}))
     for ticks in np.split(np.arange(30), sorted(cuts)):
         history.add_steps(Trace(reward[ticks], ended[ticks], head[ticks], None))
@@ -131,7 +144,9 @@ def test_a_run_directory_reads_back_as_the_run(tmp_path):
         np.testing.assert_array_equal(getattr(loaded, name), getattr(run, name))
     assert loaded.config == run.config
     assert_same_weights(loaded.policy(1, best=True), run.policy(1, best=True))
-    assert (tmp_path / "episodes.csv").read_text().startswith("seed,episode,step,return,length,head\n")
+    assert (
+        (tmp_path / "episodes.csv").read_text().startswith("seed,episode,step,return,length,head\n")
+    )
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["steps"], summary["updates"], summary["finished"]) == (600, 280, True)
     assert set(run.evaluations["policy"]) == {"vote", "head-0", "head-1", "head-2"}
@@ -166,6 +181,8 @@ def test_a_probe_is_recorded_and_each_seed_stops_by_itself():
 def test_the_containers_memory_limit_counts_all_seeds(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("20000000000\n")
     monkeypatch.setattr(memory, "CGROUP_LIMITS", [tmp_path / "memory.max"])
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: type("", (), {"available": 10**13}))
+    monkeypatch.setattr(
+        memory.psutil, "virtual_memory", lambda: type("", (), {"available": 10**13})
+    )
     with pytest.raises(bdqn.BdqnError, match=r"needs 3\d\.\d GB .* Lower buffer_size or num_seeds"):
         train(buffer_size=10**7, num_seeds=100)

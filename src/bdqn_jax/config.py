@@ -109,7 +109,7 @@ class Config:
 
     # Exploration
     algorithm: Literal[
-        "bootstrapped", "dqn", "double-dqn", "thompson", "ensemble", "ucb", "random"
+        "bootstrapped", "dqn", "double-dqn", "thompson", "ensemble", "ucb", "optimistic", "random"
     ] = _setting("bootstrapped", "A named choice of heads, mask, priors, rules and epsilon.")
     num_heads: int = _size(10, "Q-heads in the ensemble (K).")
     mask: Literal["bernoulli", "double-or-nothing", "ones", "poisson", "exponential"] = _setting(
@@ -119,10 +119,16 @@ class Config:
     prior_scale: float = _setting(
         0.0, "Weight of each head's fixed random prior network.", at_least=0
     )
+    standardize_priors: bool = _setting(
+        False, "Give the priors mean 0 and deviation prior_scale across heads, for every input."
+    )
     acting: Literal[
-        "bootstrapped", "thompson", "vote", "ucb", "proportional", "softmax", "greedy"
+        "bootstrapped", "thompson", "vote", "ucb", "optimistic", "proportional", "softmax", "greedy"
     ] = _setting("bootstrapped", "How the heads' values become an action in training.")
     ucb_lambda: float = _setting(1.0, "Weight of the heads' standard deviation in ucb acting.")
+    optimism: float = _setting(
+        1.0, "What the optimistic rules hope that a doubted action is worth."
+    )
     temperature: float = _setting(0.1, "Temperature of softmax acting.", above=0)
     epsilon_start: float = _fraction(0.0, "Chance of a random action at the start.")
     epsilon_end: float = _fraction(0.0, "Chance of a random action after epsilon_steps.")
@@ -137,6 +143,7 @@ class Config:
     torso_sizes: tuple[int, ...] = _size((), "Widths of the torso's dense layers.")
     layer_norm: bool = _setting(False, "Normalise the torso's last dense layer, before its ReLU.")
     hidden_sizes: tuple[int, ...] = _size((64, 64), "Hidden layer widths of each head.")
+    activation: Literal["relu", "elu", "tanh"] = _setting("relu", "Of the heads' hidden layers.")
     dueling: bool = _setting(False, "Each head predicts a state value and advantages.")
     byte_scale: float = _setting(255.0, "Divisor for uint8 observations.", above=0)
     compute_dtype: Literal["float32", "bfloat16"] = _setting(
@@ -146,17 +153,25 @@ class Config:
     # Learning
     gamma: float = _fraction(0.99, "Discount per step.")
     n_step: int = _setting(1, "Rewards summed before bootstrapping.", at_least=1, at_most=1024)
-    target_rule: Literal["double", "plain"] = _setting(
-        "double", "Which network picks the next action: the online one, or the target (plain)."
+    target_rule: Literal["double", "plain", "optimistic"] = _setting(
+        "double",
+        "What values the next state: double or plain Q-learning, or one hope for all heads.",
     )
     target_period: int = _size(100, "Time between target copies.", "gradient updates")
     loss: Literal["huber", "squared"] = _setting("huber", "Loss on the temporal-difference error.")
     clip_rewards: bool = _setting(False, "Learn from rewards clipped to [-1, 1]. Scores stay raw.")
     optimizer: Literal["adam", "rmsprop"] = _setting("adam", "Adam, or DQN's centred RMSProp.")
     learning_rate: float = _setting(1e-3, "The optimiser's step size.", above=0)
+    input_rate: float = _setting(
+        0.0,
+        "Step the first layer at this rate divided by each input's use in the batch; "
+        "0 leaves it to the optimiser.",
+        at_least=0,
+    )
     optimizer_eps: float = _setting(1e-8, "The constant in the optimiser's denominator.", above=0)
     max_grad_norm: float = _setting(0.0, "Clip the gradient's norm; 0 does not.", at_least=0)
     batch_size: int = _size(64, "Transitions in each update.")
+    recent_fraction: float = _fraction(0.0, "Part of each batch that favours recent transitions.")
     steps_per_update: float = _setting(
         4.0,
         "Replay ratio; below 1 means several updates a step.",
@@ -176,6 +191,10 @@ class Config:
                 f"buffer_size ({self.buffer_size}) cannot hold n_step steps of each environment. "
                 f"Raise it to at least {least}, or lower num_envs or n_step."
             )
+        if "optimistic" in (self.acting, self.target_rule) and not self.prior_scale:
+            raise BdqnError("The optimistic rules measure doubt against priors. Set prior_scale.")
+        if self.standardize_priors and self.prior_scale and self.num_heads < 2:
+            raise BdqnError("One head's prior has no spread. Turn standardize_priors off.")
         if self.torso == "mlp" and not self.torso_sizes:
             raise BdqnError("The mlp torso has no layers. Set torso_sizes, or use torso none.")
 

@@ -9,6 +9,9 @@ from jaxtyping import Array, Float, Int
 from bdqn_jax.config import Config
 from bdqn_jax.types import ActingRule, Key
 
+AGREED, DOUBTED = 0.2, 0.4
+"""The heads' spread, as a part of the priors', at which doubt begins and at which it is whole."""
+
 
 def argmax(key: Key, values: Float[Array, "... A"]) -> Int[Array, "..."]:
     """The best action, with ties broken at random."""
@@ -60,6 +63,23 @@ def ucb(
     return argmax(key, q.mean(axis=0) + weight * q.std(axis=0))
 
 
+def hope(q: Float[Array, "K A"], config: Config) -> Float[Array, "A"]:
+    """The heads' mean, raised to `optimism` as far as they still disagree like their priors.
+
+    Unlike a bonus, this gives every untried action the same value, and cannot add up along a path.
+    """
+    mean, spread = q.mean(axis=0), q.std(axis=0) / config.prior_scale
+    doubt = jnp.clip((spread - AGREED) / (DOUBTED - AGREED), 0, 1)
+    return mean + doubt * jnp.maximum(config.optimism - mean, 0)
+
+
+def optimistic(
+    key: Key, q: Float[Array, "K A"], head: Int[Array, ""], config: Config
+) -> Int[Array, ""]:
+    """Greedy on `hope`."""
+    return argmax(key, hope(q, config))
+
+
 def proportional(key: Key, q: Float[Array, "K A"], head: Int[Array, ""]) -> Int[Array, ""]:
     """Sample in proportion to the episode's head's positive values; evenly if there are none."""
     weights = jnp.maximum(q[head], 0.0)
@@ -90,6 +110,7 @@ def named(config: Config) -> ActingRule:
         "vote": majority,
         "greedy": greedy,
         "ucb": functools.partial(ucb, weight=config.ucb_lambda),
+        "optimistic": functools.partial(optimistic, config=config),
         "proportional": proportional,
         "softmax": functools.partial(softmax, temperature=config.temperature),
     }

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from bdqn_jax import losses, masks, spaces
+from bdqn_jax import losses, masks, optimizers, spaces
 from bdqn_jax.config import Config
 from bdqn_jax.networks.ensemble import Ensemble, Params
-from bdqn_jax.optimizers import Optimizer, RowGradient
+from bdqn_jax.optimizers import RowGradient
 from bdqn_jax.spaces import Field, Space
 from bdqn_jax.types import Batch, Key, Metrics, Parts, Tree
 
@@ -30,7 +30,8 @@ class LearnerState(NamedTuple):
 
     params: Params
     prior: Params | Float[Array, "N K A"] | None
-    target: Params
+    target: Params | None
+    """None if it would be copied after every update: the parameters then serve as they are."""
     opt_state: optax.OptState
     updates: Int[Array, ""]
     """Updates so far. It stops at 2^31 - 1, and nothing depends on it."""
@@ -49,10 +50,10 @@ class Learner:
     def __init__(self, space: Space, actions: range, config: Config, parts: Parts) -> None:
         self.space, self.actions, self.config, self.parts = space, actions, config, parts
         self.network = Ensemble(space, len(actions), config, parts)
-        self.optimizer = Optimizer(config, parts.optimizer)
+        self.optimizer = optimizers.choose(config, parts.optimizer, self.network)
         self._mask = parts.mask or masks.named(config)
         self._loss = parts.loss or losses.LOSSES[config.loss]
-        self._target_rule = parts.target_rule or losses.TARGET_RULES[config.target_rule]
+        self._target_rule = parts.target_rule or losses.target_rule(config)
         self.init = jax.jit(self._init)
         """`init(key) -> state`."""
         self.update = jax.jit(self._update)
@@ -79,9 +80,11 @@ class Learner:
         if self.config.prior_scale:
             prior = self.network.init(prior_key)
             if prior.table is not None:
-                prior = self.network.values(prior, prior.table)
+                prior = self._spread(self.network.values(prior, prior.table))
         zero = jnp.zeros((), jnp.int32)
-        return LearnerState(params, prior, params, self.optimizer.init(params), zero, zero)
+        # A copy, because one buffer in two places could not be donated.
+        target = jax.tree.map(jnp.copy, params) if self.config.target_period > 1 else None
+        return LearnerState(params, prior, target, self.optimizer.init(params), zero, zero)
 
     def _q_values(self, state: LearnerState | Weights, obs: Tree) -> Float[Array, "B K A"]:
         obs = self._checked_obs("obs", obs, None)
@@ -91,13 +94,18 @@ class Learner:
         """What joins the trained values: the scaled priors, and NaN for an index out of range."""
         offset: Array | float = 0.0
         if isinstance(prior, Params):
-            offset = self.config.prior_scale * self.network.apply(prior, obs)
+            offset = self.config.prior_scale * self._spread(self.network.apply(prior, obs))
         elif prior is not None:
             offset = self.config.prior_scale * prior[self.network.rows(obs)]
         if self.network.looks_up:
             known = self.network.rows(obs) == obs - self.space.starts[0]
             offset = jnp.where(known[:, None, None], offset, jnp.nan)
         return offset
+
+    def _spread(self, prior: Float[Array, "B K A"]) -> Float[Array, "B K A"]:
+        if not self.config.standardize_priors:
+            return prior
+        return jax.nn.standardize(prior, axis=1, epsilon=1e-20)
 
     def _update(self, state: LearnerState, batch: Batch) -> tuple[LearnerState, Metrics]:
         batch = self._checked(batch)
@@ -120,21 +128,22 @@ class Learner:
         inputs = self.network.inputs(state.params.table, batch.obs)
         gradient = jax.grad(objective, (0, 1), has_aux=True)
         (grads, inputs_grad), metrics = gradient(state.params._replace(table=None), inputs)
-        rows = None
         if self.network.looks_up:
-            rows = RowGradient(self.network.rows(batch.obs), inputs_grad)
-        params, opt_state = self.optimizer.step(state.params, state.opt_state, grads, rows)
+            grads = grads._replace(table=RowGradient(self.network.rows(batch.obs), inputs_grad))
+        params, opt_state = self.optimizer.step(state.params, state.opt_state, grads, inputs)
 
         age = (state.target_age + 1) % self.config.target_period
-        target = optax.periodic_update(params, state.target, age, self.config.target_period)
+        target: Tree = state.target
+        if target is not None:
+            target = optax.periodic_update(params, target, age, self.config.target_period)
         updates = jnp.asarray(optax.safe_increment(state.updates))
-        return LearnerState(params, state.prior, target, opt_state, updates, age), metrics  # type: ignore[arg-type]
+        return LearnerState(params, state.prior, target, opt_state, updates, age), metrics
 
     def _next_values(self, state: LearnerState, next_obs: Tree) -> Float[Array, "B K"]:
         """What each head bootstraps from. XLA drops the online pass if the rule ignores it."""
         offset = self._offset(state.prior, next_obs)
         online = self.network.apply(state.params, next_obs) + offset
-        target = self.network.apply(state.target, next_obs) + offset
+        target = self.network.apply(state.target or state.params, next_obs) + offset
         values = jax.vmap(self._target_rule)(online, target)
         chex.assert_shape(values, online.shape[:2], custom_message="A target rule gives [K].")
         return values

@@ -1,11 +1,15 @@
 """Target rules, temporal-difference errors and the masked loss."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
 import rlax
 from jaxtyping import Array, Float, Int
 
+from bdqn_jax import exploration
+from bdqn_jax.config import Config
 from bdqn_jax.types import Loss, TargetRule
 
 
@@ -19,7 +23,20 @@ def plain(online: Float[Array, "K A"], target: Float[Array, "K A"]) -> Float[Arr
     return target.max(axis=-1)
 
 
-TARGET_RULES: dict[str, TargetRule] = {"double": double, "plain": plain}
+def optimistic(
+    online: Float[Array, "K A"], target: Float[Array, "K A"], config: Config
+) -> Float[Array, "K"]:
+    """One hopeful value for all heads. They come to agree, and hope travels to earlier states."""
+    return jnp.full(len(target), exploration.hope(target, config).max())
+
+
+def target_rule(config: Config) -> TargetRule:
+    """The target rule that the settings choose."""
+    hopeful = functools.partial(optimistic, config=config)
+    rules: dict[str, TargetRule] = {"double": double, "plain": plain, "optimistic": hopeful}
+    return rules[config.target_rule]
+
+
 LOSSES: dict[str, Loss] = {"huber": rlax.huber_loss, "squared": jnp.square}
 
 

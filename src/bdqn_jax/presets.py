@@ -19,6 +19,7 @@ ALGORITHMS: dict[str, Settings] = {
     "thompson": {"acting": "thompson"},
     "ensemble": _DITHER | {"acting": "vote"},
     "ucb": {"acting": "ucb"},
+    "optimistic": {"acting": "optimistic", "target_rule": "optimistic", "standardize_priors": True},
     "random": _ONE_HEAD | {"epsilon_start": 1.0, "epsilon_end": 1.0},
 }
 
@@ -33,7 +34,7 @@ _ATARI: Settings = {
     "epsilon_start": 1.0,
     "eval_every": 250_000,
     "eval_episodes": 8,
-    "eval_epsilon": 0.001,
+    "eval_epsilon": 0.01,
     "eval_max_steps": 27_000,
     "checkpoint_every": 500_000,
 }
@@ -43,11 +44,12 @@ _PIXELS: Settings = {
     "num_envs": 32,
     "torso": "small",
     "torso_sizes": (256,),
-    "hidden_sizes": (64,),
+    "layer_norm": True,
+    "hidden_sizes": (32,),
     "dueling": True,
     "n_step": 6,
-    "learning_rate": 4e-4,
-    "optimizer_eps": 1.5e-4,
+    "learning_rate": 5e-4,
+    "optimizer_eps": 1e-5,
     "batch_size": 64,
     "steps_per_update": 16,
     "target_period": 200,
@@ -56,7 +58,7 @@ _PIXELS: Settings = {
     "mask": "ones",
     "epsilon_start": 1.0,
     "epsilon_end": 0.01,
-    "epsilon_steps": 50_000,
+    "epsilon_steps": 30_000,
     "eval_every": 250_000,
     "checkpoint_every": 500_000,
 }
@@ -95,6 +97,42 @@ PRESETS: dict[str, Settings] = {
         "steps_per_update": 1,
         "target_period": 4,
         "learning_starts": 128,
+        "eval_episodes": 1,
+    },
+    "deep-exploration": {
+        "algorithm": "optimistic",
+        "num_envs": 1,
+        "num_heads": 6,
+        "hidden_sizes": (32,),
+        "activation": "elu",
+        "prior_scale": 1.0,
+        "mask": "ones",
+        "gamma": 0.98,
+        "loss": "squared",
+        "learning_rate": 1e-4,
+        "input_rate": 0.3,
+        "batch_size": 128,
+        "recent_fraction": 0.5,
+        "steps_per_update": 1,
+        "target_period": 1,
+        "learning_starts": 0,
+        "buffer_size": 1_000_000,
+        "eval_episodes": 1,
+    },
+    "swingup": {
+        "algorithm": "optimistic",
+        "num_envs": 1,
+        "num_heads": 6,
+        "hidden_sizes": (48, 48),
+        "prior_scale": 30.0,
+        "optimism": 30.0,
+        "mask": "ones",
+        "loss": "squared",
+        "n_step": 5,
+        "recent_fraction": 0.25,
+        "steps_per_update": 16,
+        "target_period": 20,
+        "buffer_size": 1_000_000,
         "eval_episodes": 1,
     },
     "bsuite": {
@@ -155,11 +193,14 @@ def resolve(*layers: Mapping[str, Any], suggested: Mapping[str, Any] | None = No
         known = f" The presets are {', '.join(PRESETS)}."
         raise BdqnError(f"There is no preset {name!r}.{suggestion(name, PRESETS) or known}")
     base = vars(Config()) | parse(PRESETS.get(name, {})) | advice
-    settings = dict(base)
+    settings = base | ALGORITHMS[base["algorithm"]]
     for layer in parsed:
         if layer.get("algorithm", settings["algorithm"]) != settings["algorithm"]:
             settings |= {key: base[key] for key in ALGORITHMS[settings["algorithm"]]}
-        settings |= ALGORITHMS.get(layer.get("algorithm", ""), {}) | layer
+        settings |= ALGORITHMS.get(layer.get("algorithm", ""), {})
+        if settings["acting"] == "optimistic":
+            settings["prior_scale"] = settings["prior_scale"] or 1.0
+        settings |= layer
     config = Config(**settings | {"preset": name, "env_args": env_args(*parsed)})
     return dataclasses.replace(
         config,

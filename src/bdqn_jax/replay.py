@@ -20,6 +20,8 @@ from bdqn_jax.config import Config
 from bdqn_jax.spaces import Space
 from bdqn_jax.types import Batch, Key, Step, Tree
 
+RECENT_TICKS = 16
+"""Among recent transitions, the chance of an age is in proportion to 1 / (this + age)."""
 SPARE_BYTES = 2**27
 """Room for episodes' first frames: at least this, or a frame for every 32 steps if more."""
 
@@ -49,8 +51,8 @@ class ReplayState(NamedTuple):
     """How many of the latest ticks are whole, with all their frames."""
     clock: UInt[Array, ""]
     """Counts ticks, and may wrap: only differences are used."""
-    born: UInt[Array, "R"] | None
-    """When each frame arrived; None if there is room for episodes of any length."""
+    born: UInt[Array, "R"]
+    """When each frame arrived."""
 
 
 class Replay:
@@ -68,7 +70,8 @@ class Replay:
         steps = (self.length + self.stack + 1) * self.lanes
         least = 2 * (self.stack + 2) * self.lanes
         spare = min(steps, max(steps // 32, spare_bytes // max(1, frame_bytes), least))
-        self.capacity, self._may_run_short = steps + spare, spare < steps
+        self.capacity = steps + spare
+        self._recent = round(config.recent_fraction * config.batch_size)
 
     def init(self, first_obs: Tree) -> ReplayState:
         """An empty buffer in which each environment stands at its first observation."""
@@ -90,7 +93,7 @@ class Replay:
             cursor=zero,
             size=zero,
             clock=jnp.zeros((), jnp.uint32),
-            born=jnp.full(self.capacity, 2**31, jnp.uint32) if self._may_run_short else None,
+            born=jnp.full(self.capacity, 2**31, jnp.uint32),
         )
         return self._begin(state, first_obs, jnp.ones(self.lanes, bool))
 
@@ -115,22 +118,25 @@ class Replay:
             ),
             cursor=(state.cursor + 1) % self.length,
         )
-        return self._begin(state, step.first_obs, step.ended)
+        state = self._begin(state, step.first_obs, step.ended)
+        return state._replace(size=jnp.maximum(state.size, 1))  # The newest frames are all there.
 
     def restart(self, state: ReplayState, first_obs: Tree) -> ReplayState:
         """Truncate every running episode, and begin new ones."""
         ended = state.transitions.ended.at[state.cursor - 1].set(True)
-        state = state._replace(
-            transitions=state.transitions._replace(ended=ended),
-            clock=state.clock + 1,
-            size=jnp.minimum(state.size, self.length - 1),  # The new frames take a tick's room.
-        )
+        state = state._replace(transitions=state.transitions._replace(ended=ended))
         return self._begin(state, first_obs, jnp.ones(self.lanes, bool))
 
     def sample(self, state: ReplayState, key: Key) -> Batch:
-        """A batch of n-step transitions, uniform over all that are stored."""
-        index = jax.random.randint(key, (self.config.batch_size,), 0, state.size * self.lanes)
-        return self.gather(state, age=index // self.lanes, lane=index % self.lanes)
+        """A batch of n-step transitions: uniform over all that are stored, but for a recent part."""
+        size, recent = self.config.batch_size, self._recent
+        index = jax.random.randint(key, (size,), 0, state.size * self.lanes)
+        age = index // self.lanes
+        if recent:
+            share = jax.random.uniform(jax.random.fold_in(key, 1), (recent,))
+            young = RECENT_TICKS * ((1 + state.size / RECENT_TICKS) ** share - 1)
+            age = age.at[:recent].set(jnp.minimum(young.astype(jnp.int32), state.size - 1))
+        return self.gather(state, age=age, lane=index % self.lanes)
 
     def gather(self, state: ReplayState, *, age: Int[Array, "B"], lane: Int[Array, "B"]) -> Batch:
         """The n-step transitions that began `age` ticks before the latest one."""
@@ -171,15 +177,15 @@ class Replay:
             state.frames,
             obs,
         )
-        state = state._replace(frames=frames, next_row=(state.next_row + count[-1]) % self.capacity)
-        if state.born is not None:
-            # A frame is part of the `stack` transitions after its own: retire them with it.
-            age = jnp.minimum(state.clock - state.born.at[row].get(mode="clip"), 2**31 - 1)
-            whole = jnp.where(where, age.astype(jnp.int32) - self.stack, state.size).min()
-            state = state._replace(
-                size=jnp.minimum(state.size, whole),
-                born=state.born.at[row].set(state.clock, mode="drop"),
-            )
+        # A frame is part of the `stack` transitions after its own: retire them with it.
+        age = jnp.minimum(state.clock - state.born.at[row].get(mode="clip"), jnp.uint32(2**31 - 1))
+        whole = jnp.where(where, age.astype(jnp.int32) - self.stack, state.size).min()
+        state = state._replace(
+            frames=frames,
+            next_row=(state.next_row + count[-1]) % self.capacity,
+            size=jnp.clip(whole, 0, state.size),
+            born=state.born.at[row].set(state.clock, mode="drop"),
+        )
         return state, row
 
     def _read(self, state: ReplayState, rows: Int[Array, "B F"]) -> Tree:

@@ -27,15 +27,23 @@ def test_the_update_and_the_loop_lower_for_accelerators_without_cpu_tricks(platf
     obs, key = jax.ShapeDtypeStruct((8, 84, 84), "uint8"), jax.random.key(0)
     batch = jax.eval_shape(lambda obs: replay.sample(replay.init(obs), key), obs)
     chunk, shapes = loop.functions()["chunk"]
-    for function, arguments in [(learner.update, (learner.init.eval_shape(key), batch)), (chunk, shapes)]:
+    for function, arguments in [
+        (learner.update, (learner.init.eval_shape(key), batch)),
+        (chunk, shapes),
+    ]:
         text = jax.export.export(function, platforms=[platform])(*arguments).mlir_module()
         assert "stride = [4, 4]" in text and "21x21x64" not in text and "callback" not in text
 
 
-@pytest.mark.parametrize(("kind", "env"), [(HostLoop, "Pong-v5"), (CompiledLoop, Noise((84, 84), 6))])
+@pytest.mark.parametrize(
+    ("kind", "env"), [(HostLoop, "Pong-v5"), (CompiledLoop, Noise((84, 84), 6))]
+)
 def test_replay_is_updated_in_place_on_one_device(kind, env):
     loop = kind(registry.find(env, {"preset": "atari", "buffer_size": 10**6}), Parts(), Placement())
     loop.compile(fresh=False)
     for program in loop.programs.values():
         memory = program.memory_analysis()
-        assert memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes < 1e8
+        assert (
+            memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+            < 1e8
+        )

@@ -29,7 +29,14 @@ def pair(*words, folders=(None, None)):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     processes = [
         subprocess.Popen(
-            [sys.executable, *words, "--coordinator", address, "--num-processes=2", f"--process-id={n}"],
+            [
+                sys.executable,
+                *words,
+                "--coordinator",
+                address,
+                "--num-processes=2",
+                f"--process-id={n}",
+            ],
             env=os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": os.getcwd()},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -23,6 +23,7 @@ _SMALL_DQN = {
     "num_envs": 16,
     "steps_per_update": 4,
     "loss": "squared",
+    "buffer_size": 100_000,
 }
 _NATURE = {"preset": "atari-paper", "optimizer": "adam", "optimizer_eps": 1e-8}
 
@@ -34,7 +35,7 @@ WORKLOADS: dict[str, Workload] = {
     "cartpole-seeds": Workload(
         "CartPole-v1", _SMALL_DQN | {"backend": "gymnax", "num_envs": 4, "num_seeds": 16}
     ),
-    "cartpole-envpool": Workload("CartPole-v1", _SMALL_DQN),
+    "cartpole-envpool": Workload("CartPole-v1", _SMALL_DQN | {"algorithm": "dqn"}),
     "pong-dqn": Workload(
         "Pong-v5",
         _NATURE | {"algorithm": "dqn", "learning_starts": 1_000, "buffer_size": 50_000},

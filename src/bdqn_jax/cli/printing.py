@@ -7,8 +7,9 @@ from typing import Any
 def run(result: Any) -> str:
     """Each seed's outcome, and where the run is."""
     summary = result.summary
+    seeds = [seed | {"flagged": None} for seed in summary["seeds"]]
     return (
-        f"{table(summary['seeds'])}\n{summary['wall_seconds']:.1f} s in all, "
+        f"{table(seeds)}\n{summary['wall_seconds']:.1f} s in all, "
         f"{summary['steps_per_second']:,.0f} steps/s. Saved in {result.path}"
         + ("" if summary["finished"] else "\nPaused at its time limit: bdqn resume goes on.")
     )

@@ -10,10 +10,8 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from bdqn_jax.envs.pure import Task
-from bdqn_jax.errors import BdqnError
 from bdqn_jax.types import Key, Tree
 
-MAX_SIZE = 2**15
 SOLVED_RETURN = 0.9
 
 
@@ -26,10 +24,8 @@ class DeepSea(Task):
 
     mapping_seed: int | None = None
     """Give every seed bsuite's action map for this value; its sweep uses 42."""
-
-    def __post_init__(self) -> None:
-        if self.size > MAX_SIZE:
-            raise BdqnError(f"Deep Sea's cells are indexed in 32 bits: keep N within {MAX_SIZE}.")
+    stochastic: bool = False
+    """Right fails with probability 1/N, and the last row's corners add N(0, 1) to the reward."""
 
     @property
     def observation_space(self) -> gymnasium.Space[Any]:
@@ -45,24 +41,39 @@ class DeepSea(Task):
 
     def reset(self, key: Key, layout: Tree) -> tuple[Tree, Tree]:
         """Start at the top left."""
-        return (0, 0), 0
+        return (0, 0, False), 0
 
     def step(self, key: Key, state: Tree, action: Int[Array, ""], layout: Tree) -> Any:
         """Sink one row. Below the last, the observation stays on the last row."""
-        row, column = state
+        row, column, strayed = state
         last = self.size - 1
         right = action == layout[row, column]
-        reward = right * ((column == last) - 0.01 / self.size)
-        column = jnp.clip(column + jnp.where(right, 1, -1), 0, last)
+        strayed |= ~right & (row == column)
+        reward, move = right * ((column == last) - 0.01 / self.size), jnp.where(right, 1, -1)
+        if self.stochastic:
+            wind_key, noise_key = jax.random.split(key)
+            move *= ~right | (jax.random.uniform(wind_key) > 1 / self.size)
+            reward += ((row == last) & (column % last == 0)) * jax.random.normal(noise_key)
+        column = jnp.clip(column + move, 0, last)
         obs = jnp.minimum(row + 1, last) * self.size + column
-        return (row + 1, column), obs, reward, row == last, False
+        return (row + 1, column, strayed), obs, reward, row == last, False
+
+    def flag(self, state: Tree) -> Any:
+        """bsuite's bad episode: one that chose left while it was still on the diagonal."""
+        return state[2]
 
     def suggested(self) -> dict[str, Any]:
         """50 N episodes, and an evaluation after every tenth."""
         steps = 50 * self.size**2
-        return {"preset": "deep-sea", "total_timesteps": steps, "eval_every": 10 * self.size}
+        return {
+            "preset": "deep-exploration",
+            "total_timesteps": steps,
+            "eval_every": 10 * self.size,
+        }
 
     def solved_at(self, returns: Any, evaluations: Any) -> int | None:
-        """The first evaluation at which the vote reaches the treasure."""
+        """The first evaluation at which the vote reaches the treasure. Under noise, none."""
+        if self.stochastic:
+            return None
         solved = evaluations["episode"][evaluations["return"] > SOLVED_RETURN]
         return int(solved[0]) if len(solved) else None

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import gymnasium
 import jax
@@ -41,10 +41,16 @@ class JaxEnv(abc.ABC):
     ) -> tuple[Tree, Tree, ArrayLike, ArrayLike, ArrayLike]:
         """Take an action: (state, observation, reward, terminated, truncated)."""
 
+    def flag(self, state: Tree) -> ArrayLike:
+        """Whether an episode that ends in this state is counted in reports. No agent sees it."""
+        return False
+
 
 @dataclasses.dataclass(frozen=True)
 class Task(JaxEnv):
     """A built-in environment of some size. Its fields are its `env_args`."""
+
+    SIZES: ClassVar[range] = range(2, 2**15 + 1)
 
     size: int
 
@@ -71,6 +77,8 @@ class Running(NamedTuple):
     state: Tree
     elapsed: Int[Array, ""]
     last_action: Int[Array, ""]
+    flagged: Int[Array, ""]
+    """How many of this copy's earlier episodes were flagged."""
 
 
 class Batched:
@@ -95,7 +103,7 @@ class Batched:
     def _reset(self, key: Key, layout: Tree) -> tuple[Running, Tree]:
         state, obs = self.env.reset(key, layout)
         state = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
-        running = Running(state, jnp.int32(0), jnp.int32(self._first_action))
+        running = Running(state, jnp.int32(0), jnp.int32(self._first_action), jnp.int32(0))
         return running, spaces.conform(self.space, obs, jnp)
 
     def _step(
@@ -107,12 +115,13 @@ class Batched:
         state, obs, reward, terminated, truncated = self.env.step(
             keys[1], running.state, action, layout
         )
-        running = Running(state, running.elapsed + 1, action)
+        running = Running(state, running.elapsed + 1, action, running.flagged)
         terminal = jnp.asarray(terminated, bool)
         ended = terminal | jnp.asarray(truncated, bool)
         if self.config.max_episode_steps:
             ended |= running.elapsed >= self.config.max_episode_steps
         fresh, first_obs = self._reset(keys[2], layout)
+        fresh = fresh._replace(flagged=running.flagged + self.env.flag(state))
         running = jax.tree.map(
             lambda new, old: jnp.where(ended, new, old).astype(new.dtype), fresh, running
         )

@@ -16,13 +16,18 @@ from bdqn_jax.envs.chain import Chain
 from bdqn_jax.envs.deep_sea import DeepSea
 from bdqn_jax.envs.gymnax import Gymnax
 from bdqn_jax.envs.pure import JaxEnv, Task
+from bdqn_jax.envs.swingup import CartpoleSwingup
 from bdqn_jax.errors import BdqnError, suggestion
 from bdqn_jax.spaces import Space
 
 Env = str | JaxEnv | Callable[[], gymnasium.Env[Any, Any]]
 """An id, a pure JAX environment, or a function that makes a gymnasium environment."""
 
-TASKS: dict[str, type[Task]] = {"Chain": Chain, "DeepSea": DeepSea}
+TASKS: dict[str, type[Task]] = {
+    "Chain": Chain,
+    "DeepSea": DeepSea,
+    "CartpoleSwingup": CartpoleSwingup,
+}
 
 # envpool arguments that the library sets itself, and the setting to use in their place.
 _MANAGED = {
@@ -114,8 +119,8 @@ def _identify(env: Env, backend: str) -> tuple[str, str]:
 
 
 def _builtin_ids(near: str) -> list[str]:
-    size = re.search(r"[1-9]\d*$", near)
-    return [f"{task}-{size[0] if size else 20}" for task in TASKS]
+    size = re.search(r"\d+$", near)
+    return [f"{task}-{size[0] if size else 10}" for task in TASKS]
 
 
 def _envpool_ids(near: str) -> list[str]:
@@ -137,8 +142,8 @@ def _pure(name: str, backend: str, arguments: tuple[tuple[str, Any], ...]) -> Ja
     if backend != "builtin":
         return None
     kind, _, size = name.rpartition("-")
-    if int(size) < 2:
-        raise BdqnError(f"{name} is too small. Choose a size of at least 2.")
+    if int(size) not in (sizes := TASKS[kind].SIZES):
+        raise BdqnError(f"There is no {name}. Choose a number from {sizes[0]} to {sizes[-1]}.")
     fields = {field.name: field.type for field in dataclasses.fields(TASKS[kind])[1:]}
     for argument, value in arguments:
         if argument not in fields:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from bdqn_jax.agent import ActorState
 from bdqn_jax.envs.pure import Batched, Running
@@ -67,12 +67,13 @@ class CompiledLoop(Loop):
         return State(student, actor, world, layout)
 
     def _chunk(self, state: State, plan: Plan, ticks: Int[Array, ""]) -> tuple[State, Trace]:
+        each_shard = self.placement.each_shard
+
         def tick(t: Int[Array, ""], carry: tuple[State, Trace]) -> tuple[State, Trace]:
             (student, actor, world, layout), trace = carry
-            actor, world, trace = self.placement.each_shard(self._interact)(
-                (actor, world, trace), student.learner.weights, layout, plan.epsilon[t], t
-            )
+            actor, world, trace = each_shard(self._interact)((actor, world, trace), layout, t)
             student = self.agent.learn(student, actor.replay, plan.updates[t])
+            actor = each_shard(self.agent.act)(actor, student.learner.weights, plan.epsilon[t])
             return State(student, actor, world, layout), trace
 
         shape = (*self.placement.actor_axes[1:], self.max_ticks, self.num_envs)
@@ -86,12 +87,7 @@ class CompiledLoop(Loop):
         return lax.fori_loop(0, ticks, tick, (self._lockstep(state), trace))
 
     def _interact(
-        self,
-        own: tuple[ActorState, World, Trace],
-        weights: Weights,
-        layout: Tree,
-        epsilon: Float[Array, ""],
-        t: Int[Array, ""],
+        self, own: tuple[ActorState, World, Trace], layout: Tree, t: Int[Array, ""]
     ) -> tuple[ActorState, World, Trace]:
         actor, world, trace = own
         key, step_key = jax.random.split(world.key)
@@ -101,9 +97,8 @@ class CompiledLoop(Loop):
             trace,
             Trace(step.reward, step.ended, actor.head, world.seen),
         )
-        actor = self.agent.act(self.agent.observe(actor, step), weights, epsilon)
         seen = jnp.where(step.ended, step.first_obs, step.obs) if self.traces_obs else None
-        return actor, World(running, key, seen), trace
+        return self.agent.observe(actor, step), World(running, key, seen), trace
 
 
 class _Cohort(Cohort):

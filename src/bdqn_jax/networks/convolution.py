@@ -78,7 +78,8 @@ def _matmul(x: Float[Array, "N C"], kernel: Float[Array, "C O"]) -> Float[Array,
 
 def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    return grad @ kernel.T, (lax.optimization_barrier(grad.T) @ x).T
+    barrier = lax.optimization_barrier  # Or XLA folds the transposes back into the product.
+    return grad @ kernel.T, barrier(barrier(grad.T) @ x).T
 
 
 _matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)

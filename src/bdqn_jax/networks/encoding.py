@@ -33,7 +33,9 @@ def encode(space: Space, obs: Tree, *, images: list[Field], byte_scale: float) -
 
 def _one_hot(field: Field, array: Shaped[Array, "B ..."]) -> Float[Array, "B F"]:
     element = np.repeat(np.arange(len(field.sizes)), field.sizes)
-    value = np.concatenate([s + np.arange(n) for s, n in zip(field.starts, field.sizes, strict=True)])
+    value = np.concatenate(
+        [s + np.arange(n) for s, n in zip(field.starts, field.sizes, strict=True)]
+    )
     return (array.reshape(len(array), -1)[:, element] == value[None]).astype(jnp.float32)
 
 

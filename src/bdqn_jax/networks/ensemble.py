@@ -12,7 +12,7 @@ from bdqn_jax import spaces
 from bdqn_jax.config import Config
 from bdqn_jax.errors import BdqnError
 from bdqn_jax.networks.encoding import encode, is_grid
-from bdqn_jax.networks.modules import CONVOLUTIONS, MLP, ConvNet, product
+from bdqn_jax.networks.modules import CONVOLUTIONS, MLP, ConvNet, batch_last, product
 from bdqn_jax.spaces import Field, Space
 from bdqn_jax.types import Key, Parts, Tree
 
@@ -20,8 +20,8 @@ from bdqn_jax.types import Key, Parts, Tree
 class Heads(NamedTuple):
     """The parameters of all heads. Every leaf has the head axis first."""
 
-    kernel: Float[Array, "K H I"] | None
-    """The built-in heads' first layer. They read the same input, so it is one matrix product."""
+    kernel: Tree
+    """The built-in heads' first layer, [K, H, I]. They share an input, so it is one product."""
     rest: Tree
     """The head module's variables."""
 
@@ -29,8 +29,8 @@ class Heads(NamedTuple):
 class Params(NamedTuple):
     """An ensemble's parameters."""
 
-    table: Float[Array, "N H"] | Float[Array, "N K H"] | None
-    """The first layer's kernel when observations are indices: a row for each."""
+    table: Tree
+    """For index observations, the first layer's kernel: [N, H] in a torso, else [N, K, H]."""
     torso: Tree
     heads: Heads
 
@@ -72,8 +72,14 @@ class Ensemble:
                 CONVOLUTIONS[kind], config.torso_sizes, self.dtype, config.layer_norm
             )
         self.head: nn.Module = parts.head or MLP(
-            config.hidden_sizes, num_actions, config.dueling, self.dtype, premultiplied=True
+            config.hidden_sizes,
+            num_actions,
+            config.dueling,
+            self.dtype,
+            premultiplied=True,
+            activation=config.activation,
         )
+        self.starts_with_heads = self.torso is None and parts.head is None
         # Each built-in head gets its own slice of the first product. A user's share one input.
         self._input_axis = 1 if parts.head is None else None
 
@@ -134,8 +140,8 @@ class Ensemble:
         if kernel is None:
             return x
         merged = kernel.reshape(-1, kernel.shape[-1])
-        x = product("bi,oi->bo", x.reshape(len(x), -1), merged, self.dtype)
-        return x.reshape(len(x), *kernel.shape[:2])
+        y = product(merged, batch_last(x.reshape(len(x), -1)), self.dtype)
+        return jnp.moveaxis(y.reshape(*kernel.shape[:2], len(x)), -1, 0)
 
     def _init_table(self, key: Key) -> Array:
         """The kernel of a dense layer on one-hot inputs, for the torso or for each head."""

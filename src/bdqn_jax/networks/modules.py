@@ -5,6 +5,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from bdqn_jax.errors import BdqnError
@@ -30,15 +31,18 @@ CONTRAST = 4.0
 """The gain of centred filters: an object differs from its background by a fraction of white."""
 
 
-def product(subscripts: str, a: Array, b: Array, dtype: str) -> Array:
-    """An einsum whose operands have the compute precision, and whose result is float32."""
-    return jnp.einsum(
-        subscripts, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32
-    )
+def product(kernel: Float[Array, "O I"], x: Float[Array, "I B"], dtype: str) -> Float[Array, "O B"]:
+    """A matrix product whose operands have the compute precision, and whose result is float32."""
+    return jnp.matmul(kernel.astype(dtype), x.astype(dtype), preferred_element_type=jnp.float32)
+
+
+def batch_last(x: Float[Array, "B I"]) -> Float[Array, "I B"]:
+    """A transpose. On the CPU it is really made: folded into a product, it slows that down."""
+    return lax.platform_dependent(x.T, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 class MLP(nn.Module):
-    """Dense layers with ReLUs: a torso, or with `num_actions` a head. Kernels are [out, in]."""
+    """Dense layers: a torso, or with `num_actions` a head. Kernels are [out, in]."""
 
     sizes: tuple[int, ...]
     num_actions: int | None = None
@@ -47,6 +51,7 @@ class MLP(nn.Module):
     premultiplied: bool = False
     """The input is already the first layer's product, so that layer has only its bias here."""
     layer_norm: bool = False
+    activation: str = "relu"
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -61,12 +66,12 @@ class MLP(nn.Module):
             if depth or not self.premultiplied:
                 init = nn.initializers.lecun_normal(in_axis=-1, out_axis=-2)
                 kernel = self.param(f"kernel_{depth}", init, (width, len(x)), jnp.float32)
-                x = product("oi,ib->ob", kernel, x, self.dtype)
+                x = product(kernel, x, self.dtype)
             x += self.param(f"bias_{depth}", nn.initializers.zeros, (width,), jnp.float32)[:, None]
             if self.layer_norm and depth == len(self.sizes) - 1:
                 x = jax.nn.standardize(x, axis=0)
             if depth < len(self.sizes):
-                x = nn.relu(x)
+                x = getattr(nn, self.activation)(x)
         if self.dueling:
             x = x[:1] + x[1:] - x[1:].mean(axis=0, keepdims=True)
         return x.T

@@ -32,7 +32,11 @@ def interval(
 
     def resampled(*drawn: np.ndarray, axis: int) -> Any:
         """SciPy refuses a stratum of one seed, so those are put back here."""
-        whole = [np.broadcast_to(x[..., :1], (*drawn[0].shape[:-1], 1)) for x in samples]
+        shape = (*drawn[0].shape[:-1], 1)  # Any axis of resamples comes just before the seeds'.
+        whole = [
+            np.broadcast_to(x[..., :1, None] if len(shape) > x.ndim else x[..., :1], shape)
+            for x in samples
+        ]
         for number, sample in zip(varied, drawn, strict=True):
             whole[number] = sample
         return statistic(*whole, axis=axis)

@@ -58,8 +58,7 @@ class Placement:
             _require_multiples(config, ["num_seeds"], count)
         used = max(n for n in range(1, count + 1) if config.num_seeds % n == 0)
         used = 1 if mode == "none" else used
-        # On the CPU vmap saves nothing, and separate calls can run on separate cores.
-        seeds = config.seeds_per_call or (used if devices.on_cpu() else config.num_seeds)
+        seeds = config.seeds_per_call or _seeds_per_call(config, used)
         if config.num_seeds % seeds or seeds % used:
             raise BdqnError(
                 f"seeds_per_call ({seeds}) must divide num_seeds ({config.num_seeds}) and be a "
@@ -206,6 +205,16 @@ def _singly(function: Function) -> Function:
         return jax.tree.map(lambda x: lax.reshape(x, (1, *x.shape)), result)
 
     return single
+
+
+def _seeds_per_call(config: Config, used: int) -> int:
+    """All, on accelerators. On the CPU each core needs a call, and vmap only helps tiny ones."""
+    if not devices.on_cpu() or used > 1:
+        return config.num_seeds
+    width = sum(config.torso_sizes) + config.num_heads * sum(config.hidden_sizes)
+    tiny = config.backend in ("gymnax", "jax") and width * config.batch_size <= 2**14
+    each, left_over = divmod(config.num_seeds, devices.cores())
+    return each if tiny and not left_over else 1
 
 
 def _require_multiples(config: Config, names: list[str], count: int) -> None:

@@ -23,6 +23,7 @@ class Outcome(NamedTuple):
     """As arrays of [T, E]."""
     loss: float
     q_taken: np.ndarray
+    flagged: int
 
 
 class Fleet:
@@ -63,8 +64,9 @@ class Fleet:
         """Run a chunk of the cohorts that have `live` seeds, and check that those are sound."""
 
         def run(cohort: Cohort) -> tuple[Trace, Tree]:
-            trace, (student, actor, *_) = cohort.advance(plan), cohort.state
-            return trace, fetch((student.loss, student.q_taken, actor.finite))
+            trace, (student, actor, world, _) = cohort.advance(plan), cohort.state
+            flagged = world.running.flagged if world else None
+            return trace, fetch((student.loss, student.q_taken, actor.finite, flagged))
 
         chosen = self._with(live)
         results = self.map(run, chosen.values())
@@ -73,11 +75,14 @@ class Fleet:
                 if cohort.failure:
                     raise cohort.failure
         outcomes = {}
-        for seeds, (local, (loss, q_taken, finite)) in zip(chosen, results, strict=True):
+        for seeds, (local, (loss, q_taken, finite, flagged)) in zip(chosen, results, strict=True):
             trace = jax.tree.map(self._by_seed, *hosts.share(local))
             for row, seed in enumerate(seeds):
                 if seed in live:
-                    outcomes[seed] = Outcome(_row(trace, row), float(loss[row]), q_taken[row])
+                    count = 0 if flagged is None else int(flagged[row].sum())
+                    outcomes[seed] = Outcome(
+                        _row(trace, row), float(loss[row]), q_taken[row], count
+                    )
                     self._check(outcomes[seed], finite[row].all(), f"seed {seed} by step {step:,}")
         return outcomes
 

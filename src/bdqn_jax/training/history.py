@@ -22,6 +22,8 @@ class History:
         self.seed, self._source = seed, source
         self.step = 0
         self.stopped = False
+        self.flagged = 0
+        """The training episodes that a `JaxEnv` has flagged."""
         self.probes: list[dict[str, Any]] = []
         self.visits: np.ndarray | None = None
         self.policies: dict[str, Policy] = {}
@@ -121,11 +123,16 @@ class History:
     def record(self) -> dict[str, Any]:
         """What a checkpoint must hold, beyond the logs, the visits and the policies."""
         running = self._running_returns.tolist(), self._running_lengths.tolist()
-        return {"step": self.step, "stopped": self.stopped, "running": running}
+        return {
+            "step": self.step,
+            "stopped": self.stopped,
+            "flagged": self.flagged,
+            "running": running,
+        }
 
     def restore(self, record: dict[str, Any], logged: dict[str, np.ndarray]) -> None:
         """Go on from a checkpoint. Only a compiled environment's episodes carry on."""
-        self.step, self.stopped = record["step"], record["stopped"]
+        self.step, self.stopped, self.flagged = record["step"], record["stopped"], record["flagged"]
         for name, rows in logged.items():
             self.tables[name].extend(rows[rows["seed"] == self.seed])
             self.tables[name].take_new()
