@@ -148,6 +148,32 @@ def dots(axes: Axes, rows: Sequence[Row], column: str, **where: Any) -> None:
     axes.set(xlabel="episodes to solve (x: never solved)", xlim=0, ylim=(len(names) - 0.5, -0.5))
 
 
+def variants_on_tasks(
+    study: Study, variants: dict[str, Row], tasks: list[str], spare: int = 0
+) -> tuple[list[Row], Figure, list[Row]]:
+    """Bootstrapped DQN's variants on built-in tasks: rows, a figure with `spare` axes, a table."""
+
+    def solve(variant: str, task: str, seeds: int) -> list[Row]:
+        return episodes_to_solve(
+            task, algorithm="bootstrapped", num_seeds=seeds, **variants[variant]
+        )
+
+    cases = [{"variant": name, "task": task, "seeds": 6} for task in tasks for name in variants]
+    rows = study.run(solve, [cases[0] | {"seeds": 2}] if study.quick else cases)
+    answer: list[Row] = [{"variant": name} for name in distinct(rows, "variant")]
+    figure, axes = panels(len(tasks) + spare)
+    for task, panel in zip(distinct(rows, "task"), axes, strict=False):
+        dots(panel, rows, "variant", task=task)
+        panel.set_title(task)
+        for row in answer:
+            speed = select(rows, "steps_per_second", task=task, variant=row["variant"])[0]
+            row |= {
+                task: outcome(rows, task=task, variant=row["variant"]),
+                f"{task} steps/s": speed,
+            }
+    return rows, figure, answer
+
+
 def _plain(value: Any) -> Any:
     return np.asarray(value).tolist()
 

@@ -8,6 +8,7 @@ import numpy as np
 import bdqn_jax as bdqn
 
 TINY = {
+    "algorithm": "bootstrapped",
     "total_timesteps": 600,
     "num_heads": 3,
     "hidden_sizes": (8,),

@@ -22,6 +22,13 @@ def test_help_imports_no_jax():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.parametrize("command", ["train", "resume", "evaluate", "plot", "compare", "bench"])
+def test_each_command_has_help(command, bdqn_command):
+    status, out, _ = bdqn_command(command, "--help")
+    assert status == 0 and out.startswith(f"usage: bdqn {command}")
+
+
+@pytest.mark.core
 def test_train_resume_evaluate_plot_and_compare(bdqn_command, tmp_path):
     status, out, err = bdqn_command("train", "CartPole-v1", *flags(TINY), "--num-seeds", "2")
     (run,) = (tmp_path / "runs").iterdir()

@@ -5,12 +5,14 @@ import jax
 import numpy as np
 import pytest
 from bsuite.environments.deep_sea import DeepSea as BsuiteDeepSea
+from bsuite.experiments.cartpole_swingup.cartpole_swingup import CartpoleSwingup as BsuiteSwingup
 from gymnasium import spaces
 
 import bdqn_jax as bdqn
 from bdqn_jax.envs import registry
 from bdqn_jax.envs.chain import Chain
 from bdqn_jax.envs.deep_sea import DeepSea
+from bdqn_jax.envs.swingup import CartpoleSwingup
 from tests.tasks import Sampled, train
 
 KEY = jax.random.key(0)
@@ -152,3 +154,46 @@ def test_gymnax_runs_on_the_compiled_loop():
 def test_an_instance_is_refused_with_the_mend():
     with pytest.raises(bdqn.BdqnError, match="lambda: MyEnv"):
         train(gymnasium.make("CartPole-v1"))
+
+
+def test_stochastic_deep_sea_matches_bsuite_in_distribution():
+    """Mostly going right: the mean return, its noise, and the share of bad episodes."""
+    ours = DeepSea(4, mapping_seed=42, stochastic=True)
+    theirs = BsuiteDeepSea(4, deterministic=False, seed=0, mapping_seed=42)
+    layout = ours.layout(KEY)
+    choices = np.where(np.random.default_rng(0).random((4_000, 4)) < 0.85, 0, 1)
+
+    def episode(key, lefts):
+        (state, obs), total = ours.reset(key, layout), 0
+        for left, step_key in zip(lefts, jax.random.split(key, 4), strict=True):
+            state, obs, reward, *_ = ours.step(step_key, state, layout.ravel()[obs] ^ left, layout)
+            total += reward
+        return total, ours.tally(state)
+
+    returns, bad = jax.jit(jax.vmap(episode))(jax.random.split(KEY, 4_000), choices)
+    expected, mapping = np.zeros(4_000), np.ravel(layout)
+    for number, lefts in enumerate(choices):
+        now = theirs.reset()
+        for left in lefts:
+            now = theirs.step(mapping[now.observation.argmax()] ^ left)
+            expected[number] += now.reward
+    found = returns.mean(), returns.std(), bad.mean()
+    share_bad = theirs.bsuite_info()["total_bad_episodes"] / 4_000
+    np.testing.assert_allclose(found, (expected.mean(), expected.std(), share_bad), atol=0.04)
+
+
+@pytest.mark.parametrize("pushing", [True, False])
+def test_swingup_matches_bsuite_step_for_step(pushing):
+    ours, theirs = CartpoleSwingup(4), BsuiteSwingup(0.2, x_reward_threshold=0.8, seed=0)
+    step, expected, time, rewards = jax.jit(ours.step), theirs.reset(), 0, []
+    if pushing:  # Begin near the top, where there is something to earn.
+        theirs._state = theirs._state._replace(theta=0.1)
+    while not expected.last():
+        action = (0, 1, 2, 2)[time % 4] if pushing else 1
+        state = np.array(theirs._state[:4], np.float32), time
+        _, obs, reward, terminated, _ = step(KEY, state, action, None)
+        expected, time = theirs.step(action), time + 1
+        np.testing.assert_allclose(obs, expected.observation[0], atol=1e-4)
+        assert (float(reward), terminated) == (pytest.approx(expected.reward), expected.last())
+        rewards.append(expected.reward)
+    assert (max(rewards), time == 1_001) == (pushing, not pushing)

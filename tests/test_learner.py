@@ -9,6 +9,7 @@ import pytest
 
 import bdqn_jax as bdqn
 
+pytestmark = pytest.mark.core
 K, B, A, FEATURES = 3, 6, 4, 5
 BOX, ACTIONS = gymnasium.spaces.Box(-9, 9, (FEATURES,)), gymnasium.spaces.Discrete(A)
 RATE, GAMMA = 0.1, 0.9

@@ -7,6 +7,7 @@ import pytest
 import bdqn_jax as bdqn
 from bdqn_jax.networks import convolution
 
+pytestmark = pytest.mark.core
 ACTIONS = gymnasium.spaces.Discrete(3)
 
 
@@ -56,3 +57,12 @@ def test_the_nature_network_has_the_papers_parameter_count():
     torso = (8 * 8 * 4 + 1) * 32 + (4 * 4 * 32 + 1) * 64 + (3 * 3 * 64 + 1) * 64
     head = (7 * 7 * 64 + 1) * 512 + (512 + 1) * 3
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == torso + 10 * head
+
+
+def test_standardized_priors_have_the_same_spread_at_every_input():
+    alone, with_priors = (
+        q_values((40, 44, 3), IMAGES, torso="none", prior_scale=scale, standardize_priors=True)
+        for scale in (0, 3)
+    )
+    np.testing.assert_allclose((with_priors - alone).mean(axis=1), 0, atol=1e-4)
+    np.testing.assert_allclose((with_priors - alone).std(axis=1), 3, rtol=1e-3)

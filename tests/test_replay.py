@@ -14,6 +14,7 @@ from bdqn_jax.replay import Replay
 from bdqn_jax.spaces import Field
 from bdqn_jax.types import Step
 
+pytestmark = pytest.mark.core
 GAMMA = 0.5
 
 
@@ -152,3 +153,14 @@ def test_a_million_atari_steps_take_little_more_than_their_frames():
     replay = Replay(Field((84, 84), "uint8"), presets.resolve({"preset": "atari-paper"}))
     shapes = jax.eval_shape(replay.init, np.zeros((8, 84, 84), np.uint8))
     assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes)) < 7.4e9
+
+
+def test_the_recent_part_of_a_batch_falls_off_with_age():
+    replay = Replay(Field((), "int32"), Config(num_envs=1, batch_size=40_000, recent_fraction=0.5))
+    state = replay.init(np.zeros(1, np.int32))
+    ages = state.transitions._replace(action=1_007 - np.arange(100_000)[:, None])
+    state = state._replace(transitions=jax.device_put(ages), cursor=1_008, size=1_008)
+    drawn = jax.jit(replay.sample)(state, jax.random.key(0)).action
+    edges = np.array([0, 16, 48, 112, 240, 496, 1_008])  # 16 + age doubles from each to the next.
+    expected = (1 / 6 + np.diff(edges) / 1_008) / 2
+    np.testing.assert_allclose(np.histogram(drawn, edges)[0] / 40_000, expected, atol=0.006)

@@ -48,6 +48,7 @@ def copy(whole, tmp_path):
     return shutil.copytree(whole, tmp_path / "copy")
 
 
+@pytest.mark.core
 def test_a_signalled_moved_and_resumed_run_equals_an_uninterrupted_one(whole, tmp_path):
     with pytest.raises(bdqn.InterruptedRunError, match="SIGTERM at step 300") as caught:
         train(run_dir=tmp_path / "a", num_seeds=2, callback=signal_at(300))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bdqn_jax import Config, exploration, masks
+from bdqn_jax import Config, exploration, losses, masks
 
 KEYS = jax.random.split(jax.random.key(0), 20_000)
 # Two heads prefer action 0. The mean prefers 1. Action 2 has the widest spread.
@@ -79,3 +79,11 @@ def test_the_classical_bootstrap_draws_n_of_n_for_each_head():
     counts = masks.classical(KEYS[0], (1_000, 4))
     np.testing.assert_array_equal(counts.sum(axis=0), 1_000)
     assert (counts == 0).mean() == pytest.approx(np.exp(-1), abs=0.02)
+
+
+def test_hope_rises_with_doubt_and_never_lowers_a_value():
+    config = Config(prior_scale=2, optimism=5, target_rule="optimistic")
+    means, spreads = jnp.array([1, 1, 1, 7.0]), jnp.array([0.3, 0.6, 4, 4])
+    q = jnp.stack([means - spreads, means + spreads])
+    np.testing.assert_allclose(exploration.hope(q, config), [1, 3, 5, 7], rtol=1e-5)
+    np.testing.assert_allclose(losses.target_rule(config)(-q, q[:, :2]), [3, 3], rtol=1e-5)

@@ -40,11 +40,12 @@ def test_both_loops_learn_exact_values_through_truncation(env):
 
 
 def test_bootstrapping_solves_deep_sea_where_dithering_does_not():
-    bootstrapped, dqn = (
+    optimistic, bootstrapped, dqn = (
         bdqn.train("DeepSea-14", algorithm=name, stop_when_solved=True, progress=False)
-        for name in ("bootstrapped", "dqn")
+        for name in ("optimistic", "bootstrapped", "dqn")
     )
     assert bootstrapped.solved_at() == len(bootstrapped.returns()) < 700
+    assert optimistic.solved_at() < 100
     assert dqn.solved_at() is None
 
 
@@ -136,6 +137,7 @@ def test_episode_rows_equal_a_plain_tally(seed, cuts):
     assert history.episodes.tolist() == expected
 
 
+@pytest.mark.core
 def test_a_run_directory_reads_back_as_the_run(tmp_path):
     reports = []
     run = train(run_dir=tmp_path, num_seeds=2, callback=reports.append, eval_per_head=True)

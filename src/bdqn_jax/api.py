@@ -1,7 +1,6 @@
 """The functions that users call: train, resume, load and evaluate."""
 
 import contextlib
-import dataclasses
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -109,7 +108,7 @@ def evaluate(
     changes = parse({f"eval_{name}": value for name, value in asked.items() if value is not None})
     if not changes["eval_episodes"]:
         raise BdqnError("An evaluation needs at least 1 episode.")
-    source = _find(env, [run.config.as_dict(), changes | {"eval_acting": False}], ())
+    source = _find(env, [run.config.as_dict(), changes | {"eval_acting": False}], None)
     seeds = run.config.seeds if seed is None else [chosen_seed(run.config, seed)]
     policies = {each: run.policy(each, best=best) for each in seeds}
     learner = policies[seeds[0]].learner
@@ -138,11 +137,17 @@ def compare(*runs: Run | PathLike) -> dict[str, Any]:
     return comparison.compare([run if isinstance(run, Run) else load_run(run) for run in runs])
 
 
-def _find(env: registry.Env | None, layers: list[Any], required: Any) -> registry.Source:
-    """The environment that is passed, or else the one that the settings name."""
+def _find(
+    env: registry.Env | None, layers: list[Any], given: tuple[str, ...] | None
+) -> registry.Source:
+    """The environment that is passed, or else the one that the settings name.
+
+    `given` lists the Python objects at hand; with None, only the environment is needed.
+    """
     named = {key: value for layer in layers for key, value in parse(layer).items()}
     recorded = named.get("python_objects", ())
-    missing = [name for name in recorded if name in required or (name == "env" and env is None)]
+    at_hand = {*(recorded if given is None else given), "env"} - ({"env"} if env is None else set())
+    missing = [name for name in recorded if name not in at_hand]
     if missing:
         raise BdqnError(
             f"This run was built with your own {' and '.join(missing)}. Open it in Python, "
@@ -150,7 +155,9 @@ def _find(env: registry.Env | None, layers: list[Any], required: Any) -> registr
         )
     if env is None and not named.get("env"):
         raise BdqnError("Name an environment, such as CartPole-v1 or DeepSea-20.")
-    return registry.find(named["env"] if env is None else env, *layers)
+    return registry.find(
+        named["env"] if env is None else env, *layers, {"python_objects": given or ()}
+    )
 
 
 def _source(
@@ -158,15 +165,15 @@ def _source(
 ) -> registry.Source:
     """The environment and settings of a run, which record what was given as Python objects."""
     given = (*parts.names, *hooks.names, *["env"] * (not isinstance(env, str | None)))
-    source = _find(env, layers, {*vars(parts), *vars(hooks)} - set(given))
-    config = dataclasses.replace(source.config, python_objects=given)
+    source = _find(env, layers, given)
+    config = source.config
     if (hooks.names or config.stop_when_solved) and not config.eval_every:
         raise BdqnError("Probes and stop rules run at each evaluation. Set eval_every above 0.")
     if config.stop_when_solved and not isinstance(source.pure, Task):
         raise BdqnError(
             f"{config.env} has no criterion for stop_when_solved. In Python, pass stop=."
         )
-    return dataclasses.replace(source, config=config)
+    return source
 
 
 def _sit(

@@ -89,7 +89,7 @@ class Config:
         100_000, "Time between checkpoints; 0 writes none.", STEPS, at_least=0
     )
     log_every: int = _setting(
-        0, "Time between records of the heads' values; 0 is 1% of the run.", STEPS, at_least=0
+        0, "Time between records of the heads' values; 0 makes 100 records.", STEPS, at_least=0
     )
     python_objects: tuple[str, ...] = _setting(
         (), "Recorded: the arguments that were Python objects, and must be passed again."

@@ -7,7 +7,7 @@ from typing import Any
 def run(result: Any) -> str:
     """Each seed's outcome, and where the run is."""
     summary = result.summary
-    seeds = [seed | {"flagged": None} for seed in summary["seeds"]]
+    seeds = [seed | {"tally": None} for seed in summary["seeds"]]
     return (
         f"{table(seeds)}\n{summary['wall_seconds']:.1f} s in all, "
         f"{summary['steps_per_second']:,.0f} steps/s. Saved in {result.path}"

@@ -1,6 +1,7 @@
 """The chain of Osband et al. (2016): a crumb nearby, and the real reward far away."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -64,7 +65,7 @@ class Chain(Task):
         """The features of a state, counted from 0."""
         return position if self.features == "one-hot" else jnp.arange(self.size) <= position
 
-    def suggested(self) -> dict[str, Any]:
+    def suggested(self, named: Mapping[str, Any]) -> dict[str, Any]:
         """2,000 episodes."""
         steps = 2_000 * self.horizon
         return {"preset": "chain", "total_timesteps": steps, "eval_every": 50 * self.horizon}

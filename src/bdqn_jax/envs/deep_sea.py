@@ -1,6 +1,7 @@
 """Deep Sea (Osband et al. 2019, as in bsuite): one path in 2^N leads to the treasure."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -13,6 +14,7 @@ from bdqn_jax.envs.pure import Task
 from bdqn_jax.types import Key, Tree
 
 SOLVED_RETURN = 0.9
+OWN_AGENT = {"acting", "target_rule", "torso", "torso_sizes", "head", "optimizer"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,15 +60,22 @@ class DeepSea(Task):
         obs = jnp.minimum(row + 1, last) * self.size + column
         return (row + 1, column, strayed), obs, reward, row == last, False
 
-    def flag(self, state: Tree) -> Any:
-        """bsuite's bad episode: one that chose left while it was still on the diagonal."""
+    def tally(self, state: Tree) -> Any:
+        """1 for what bsuite calls a bad episode: it chose left while it was still on the diagonal."""
         return state[2]
 
-    def suggested(self) -> dict[str, Any]:
-        """50 N episodes, and an evaluation after every tenth."""
+    def suggested(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        """50 N episodes. Whoever chooses another rule or network gets the paper's algorithm."""
+        plain = (
+            named.get("algorithm", "optimistic") != "optimistic"
+            or named.get("prior_scale") == 0
+            or named.get("num_heads") == 1
+            or OWN_AGENT & {*named, *named.get("python_objects", ())}
+        )
+        preset = "deep-sea" if plain else "deep-exploration"
         steps = 50 * self.size**2
         return {
-            "preset": "deep-exploration",
+            "preset": preset,
             "total_timesteps": steps,
             "eval_every": 10 * self.size,
         }

@@ -2,12 +2,13 @@
 
 import abc
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import gymnasium
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from bdqn_jax import spaces
 from bdqn_jax.config import Config
@@ -41,9 +42,9 @@ class JaxEnv(abc.ABC):
     ) -> tuple[Tree, Tree, ArrayLike, ArrayLike, ArrayLike]:
         """Take an action: (state, observation, reward, terminated, truncated)."""
 
-    def flag(self, state: Tree) -> ArrayLike:
-        """Whether an episode that ends in this state is counted in reports. No agent sees it."""
-        return False
+    def tally(self, state: Tree) -> ArrayLike:
+        """A number for an episode's final state, which a run sums for reports. No agent sees it."""
+        return 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +61,8 @@ class Task(JaxEnv):
         return gymnasium.spaces.Discrete(2)
 
     @abc.abstractmethod
-    def suggested(self) -> dict[str, Any]:
-        """The default preset, and run lengths that suit this size."""
+    def suggested(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        """The preset that goes with the settings that were `named`, and lengths for this size."""
 
     def solved_at(self, returns: Any, evaluations: Any) -> int | None:
         """The episode at which the task's published criterion was met, for reports only.
@@ -77,8 +78,8 @@ class Running(NamedTuple):
     state: Tree
     elapsed: Int[Array, ""]
     last_action: Int[Array, ""]
-    flagged: Int[Array, ""]
-    """How many of this copy's earlier episodes were flagged."""
+    tally: Float[Array, ""]
+    """The sum over this copy's earlier episodes."""
 
 
 class Batched:
@@ -103,7 +104,7 @@ class Batched:
     def _reset(self, key: Key, layout: Tree) -> tuple[Running, Tree]:
         state, obs = self.env.reset(key, layout)
         state = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), state)
-        running = Running(state, jnp.int32(0), jnp.int32(self._first_action), jnp.int32(0))
+        running = Running(state, jnp.int32(0), jnp.int32(self._first_action), jnp.float32(0))
         return running, spaces.conform(self.space, obs, jnp)
 
     def _step(
@@ -115,13 +116,13 @@ class Batched:
         state, obs, reward, terminated, truncated = self.env.step(
             keys[1], running.state, action, layout
         )
-        running = Running(state, running.elapsed + 1, action, running.flagged)
+        running = Running(state, running.elapsed + 1, action, running.tally)
         terminal = jnp.asarray(terminated, bool)
         ended = terminal | jnp.asarray(truncated, bool)
         if self.config.max_episode_steps:
             ended |= running.elapsed >= self.config.max_episode_steps
         fresh, first_obs = self._reset(keys[2], layout)
-        fresh = fresh._replace(flagged=running.flagged + self.env.flag(state))
+        fresh = fresh._replace(tally=running.tally + self.env.tally(state))
         running = jax.tree.map(
             lambda new, old: jnp.where(ended, new, old).astype(new.dtype), fresh, running
         )

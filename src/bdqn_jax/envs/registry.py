@@ -79,7 +79,8 @@ def find(env: Env, *layers: Mapping[str, Any]) -> Source:
         described.close()
     actions = spaces.actions(described.action_space)
     space = spaces.observations(described.observation_space)
-    suggested = pure.suggested() if isinstance(pure, Task) else _suggest(name, backend, space)
+    named = {key: value for layer in parsed for key, value in layer.items()}
+    suggested = pure.suggested(named) if isinstance(pure, Task) else _suggest(name, backend, space)
     config = presets.resolve(*parsed, identity, suggested=suggested)
     return Source(config, space, actions, pure, make)
 

@@ -1,6 +1,7 @@
 """Cart-pole swing-up, as in bsuite: the pole starts at the bottom, and pushing has a cost."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -70,7 +71,7 @@ class CartpoleSwingup(Task):
         ]
         return jnp.array([*motion, *flags])
 
-    def suggested(self) -> dict[str, Any]:
+    def suggested(self, named: Mapping[str, Any]) -> dict[str, Any]:
         """About 1,000 episodes."""
         return {"preset": "swingup", "total_timesteps": 1_000 * STEPS, "eval_every": 20 * STEPS}
 

@@ -1,6 +1,7 @@
 """An episode as a video file."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,6 +41,8 @@ def recording(output: files.PathLike | None) -> Iterator[Callable[[np.ndarray], 
             if not writers:  # Only now, so that a failure leaves an older video alone.
                 writer = imageio.get_writer(path, **OPTIONS[path.suffix.lower()])
                 writers.append(stack.enter_context(writer))
-            writers[0].append_data(frame)
+            # JAX warns of any fork, though this one only starts ffmpeg.
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                writers[0].append_data(frame)
 
         yield add

@@ -109,7 +109,7 @@ class Driver:
                 "recent_return": history.recent_return,
                 "eval_return": float(history.votes["return"][-1]) if len(history.votes) else None,
                 "solved_at": history.solved_at,
-                "flagged": history.flagged,
+                "tally": history.tally,
             }
             for history in self.seeds
         ]
@@ -177,7 +177,7 @@ class Driver:
         clock.tick = end
         for history in live:
             history.add_steps(outcomes[history.seed].trace)
-            history.flagged = outcomes[history.seed].flagged
+            history.tally = outcomes[history.seed].tally
             if self._reaches(config.log_every) and schedule.updates_by(end):
                 history.add_values(outcomes[history.seed].q_taken)
         seconds = time.monotonic() - began

@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
     """As arrays of [T, E]."""
     loss: float
     q_taken: np.ndarray
-    flagged: int
+    tally: float
 
 
 class Fleet:
@@ -65,8 +65,8 @@ class Fleet:
 
         def run(cohort: Cohort) -> tuple[Trace, Tree]:
             trace, (student, actor, world, _) = cohort.advance(plan), cohort.state
-            flagged = world.running.flagged if world else None
-            return trace, fetch((student.loss, student.q_taken, actor.finite, flagged))
+            tally = world.running.tally if world else None
+            return trace, fetch((student.loss, student.q_taken, actor.finite, tally))
 
         chosen = self._with(live)
         results = self.map(run, chosen.values())
@@ -75,13 +75,13 @@ class Fleet:
                 if cohort.failure:
                     raise cohort.failure
         outcomes = {}
-        for seeds, (local, (loss, q_taken, finite, flagged)) in zip(chosen, results, strict=True):
+        for seeds, (local, (loss, q_taken, finite, tally)) in zip(chosen, results, strict=True):
             trace = jax.tree.map(self._by_seed, *hosts.share(local))
             for row, seed in enumerate(seeds):
                 if seed in live:
-                    count = 0 if flagged is None else int(flagged[row].sum())
+                    total = 0.0 if tally is None else float(tally[row].sum())
                     outcomes[seed] = Outcome(
-                        _row(trace, row), float(loss[row]), q_taken[row], count
+                        _row(trace, row), float(loss[row]), q_taken[row], total
                     )
                     self._check(outcomes[seed], finite[row].all(), f"seed {seed} by step {step:,}")
         return outcomes

@@ -22,8 +22,8 @@ class History:
         self.seed, self._source = seed, source
         self.step = 0
         self.stopped = False
-        self.flagged = 0
-        """The training episodes that a `JaxEnv` has flagged."""
+        self.tally = 0.0
+        """The sum of a `JaxEnv`'s `tally` over the training episodes."""
         self.probes: list[dict[str, Any]] = []
         self.visits: np.ndarray | None = None
         self.policies: dict[str, Policy] = {}
@@ -126,13 +126,13 @@ class History:
         return {
             "step": self.step,
             "stopped": self.stopped,
-            "flagged": self.flagged,
+            "tally": self.tally,
             "running": running,
         }
 
     def restore(self, record: dict[str, Any], logged: dict[str, np.ndarray]) -> None:
         """Go on from a checkpoint. Only a compiled environment's episodes carry on."""
-        self.step, self.stopped, self.flagged = record["step"], record["stopped"], record["flagged"]
+        self.step, self.stopped, self.tally = record["step"], record["stopped"], record["tally"]
         for name, rows in logged.items():
             self.tables[name].extend(rows[rows["seed"] == self.seed])
             self.tables[name].take_new()

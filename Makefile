@@ -1,0 +1,45 @@
+# `make demo` and `make test` need only Python 3.11+. Each sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The pins are for Python 3.11. A newer Python gets the newest releases, which gymnax lags behind.
+OLDEST := $(shell $(PYTHON) -c 'import sys; print(sys.version_info[:2] == (3, 11) or "")')
+PINS := $(if $(OLDEST),--constraint constraints.txt)
+EXTRAS := dev$(if $(OLDEST),$(shell echo ,gymnax))
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS)
+DEMO := $(BIN)/bdqn train DeepSea-20 --num-seeds 4 --total-timesteps 15000 --resume
+
+.PHONY: demo test lint docs constraints
+
+demo: $(VENV)/.installed
+	$(DEMO) --algorithm bootstrapped --run-dir runs/demo/bootstrapped
+	$(DEMO) --algorithm dqn --run-dir runs/demo/dqn
+	$(BIN)/bdqn plot runs/demo/bootstrapped runs/demo/dqn --output runs/demo/deep-sea.png
+
+test: $(VENV)/.developed
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(TESTS)
+
+lint: $(VENV)/.developed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/settings_page.py > docs/settings.md
+
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --upgrade --python-version 3.11 --extra dev --extra gymnax \
+		--no-header --no-annotate --output-file constraints.txt pyproject.toml
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.developed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable '.[$(EXTRAS)]'
+	touch $@

@@ -1,0 +1,45 @@
+"""Prints docs/settings.md from the settings' one definition. `make docs` runs it."""
+
+import json
+from typing import Any
+
+from bdqn_jax import config, presets
+
+INTRODUCTION = """\
+# Settings
+
+A setting is spelled `num_heads` in Python and TOML, and `--num-heads` on the command line, where
+`--no-dueling` turns a switch off. Numbers may be written as `1e6` or `1_000_000`.
+
+The preset applies first, then the `--config` file, then flags or keywords. Within each, `algorithm`
+expands first and explicit settings follow. Without `--preset` the environment
+[chooses one](environments.md#presets). A built-in task also sets `total_timesteps` and `eval_every`
+to suit its size, under any preset.
+
+This page is written by `make docs`.
+"""
+
+
+def table(title: str, header: list[str], rows: list[list[str]]) -> str:
+    """A section that holds one Markdown table."""
+    lines = [header, ["---"] * len(header), *rows]
+    return f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def listed(named: dict[str, dict[str, Any]]) -> list[list[str]]:
+    """A row for each named group of settings."""
+    return [
+        [f"`{name}`", ", ".join(f"`{key}={json.dumps(value)}`" for key, value in group.items())]
+        for name, group in named.items()
+    ]
+
+
+if __name__ == "__main__":
+    defaults = config.Config().as_dict()
+    rows = [[f"`{n}`", f"`{json.dumps(defaults[n])}`", config.describe(n)] for n in config.SETTINGS]
+    sections = [
+        table("All settings", ["Name", "Default", "Meaning"], rows),
+        table("Algorithms", ["`algorithm`", "Sets"], listed(presets.ALGORITHMS)),
+        table("Presets", ["`preset`", "Sets"], listed(presets.PRESETS)),
+    ]
+    print(INTRODUCTION, *sections, sep="\n", end="")

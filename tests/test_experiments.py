@@ -1,0 +1,87 @@
+import importlib
+import sys
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from experiments import bandits, bsuite, deep_sea, stochastic_chain
+from experiments.study import Study
+
+NAMES = "atari bandits bsuite chain critique deep_sea masks overestimation regression speed"
+
+
+@pytest.mark.parametrize("name", [*NAMES.split(), "stochastic_chain"])
+def test_a_quick_study_writes_its_numbers_and_its_figure(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--quick", "--output", str(tmp_path)])
+    importlib.import_module(f"experiments.{name}").main()
+    assert len((tmp_path / f"{name}-quick.csv").read_text().splitlines()) > 1
+    assert (tmp_path / f"{name}-quick.png").read_bytes().startswith(b"\x89PNG")
+    assert "| --- |" in capsys.readouterr().out
+
+
+def test_an_interrupted_study_repeats_no_finished_trial(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["study", "--output", str(tmp_path)])
+    calls = []
+
+    def trial(n):
+        calls.append(n)
+        if calls == [1, 2]:
+            raise KeyboardInterrupt
+        return [{"square": n * n}]
+
+    with pytest.raises(KeyboardInterrupt):
+        Study("study", "").run(trial, [{"n": 1}, {"n": 2}])
+    rows = Study("study", "").run(trial, [{"n": 1}, {"n": 2}])
+    assert (calls, rows) == ([1, 2, 2], [{"n": 1, "square": 1}, {"n": 2, "square": 4}])
+
+
+def test_posteriors_equal_bayes_rule_by_scipy():
+    grid, belief = np.linspace(0, 1, 2_001), (1, 1)
+    for reward in (rewards := [1, 0, 1, 1]):
+        belief = bandits.beta_update(*belief, reward)
+    density = scipy.stats.bernoulli.pmf(np.c_[rewards], grid).prod(axis=0)
+    expected = density / np.trapezoid(density, grid)
+    np.testing.assert_allclose(scipy.stats.beta.pdf(grid, *belief), expected, atol=1e-4)
+
+    grid, belief = np.linspace(-8, 8, 2_001), (0, 1)
+    for reward in (rewards := [2.0, -0.5, 3.0]):
+        belief = bandits.gaussian_update(*belief, reward, noise=4)
+    density = scipy.stats.norm.pdf(grid) * scipy.stats.norm.pdf(np.c_[rewards], grid, 2).prod(
+        axis=0
+    )
+    found = scipy.stats.norm.pdf(grid, belief[0], belief[1] ** 0.5)
+    np.testing.assert_allclose(found, density / np.trapezoid(density, grid), atol=1e-6)
+
+
+def test_the_gaps_of_a_random_walk_add_up_to_its_regret():
+    chain = stochastic_chain
+    occupancy, earned, gaps = np.eye(chain.STATES)[0], 0, 0
+    for time in range(chain.HORIZON):
+        earned += occupancy @ chain.REWARDS.mean(axis=1)
+        gaps += occupancy @ chain.GAPS[time].mean(axis=1)
+        occupancy = occupancy @ chain.TRANSITIONS.mean(axis=1)
+    best = chain.plan(chain.TRANSITIONS, chain.REWARDS)[0, 0].max()
+    assert gaps == pytest.approx(best - earned)
+    assert chain.GAPS[-1, -1].tolist() == [1, 0]
+
+
+def test_bsuites_scores_on_hand_worked_values():
+    cases = [
+        (100, 89, False),
+        (100, 90, False),
+        (110, 0, False),
+        (90, 0, True),
+        (120, 95, True),
+        (120, 96, True),
+    ]
+    assert [bsuite.counts_as_solved(*case) for case in cases] == [1, 0, 0, 0, 1, 0]
+    assert [bsuite.deep_sea_score(10, at) for at in (1_000, 1_200, None)] == [1, 0, 0]
+    returns = [[0, 280], [-300, 101], [70, 70]]
+    assert [bsuite.swingup_score(np.array(r)) for r in returns] == pytest.approx([0.6, 0.5, 0.05])
+
+
+def test_one_miss_in_a_hundred_is_no_success():
+    rows = [(10, "acting", 0.98), (20, "vote", 0.99), (30, "acting", 0.98999995)]
+    table = np.array(rows, [("episode", int), ("policy", "U8"), ("return", float)])
+    assert deep_sea.first_success(table, "acting") == 30

@@ -1,0 +1,72 @@
+"""The fast and special ways of stepping, against plain ones."""
+
+import chex
+import gymnasium
+import jax
+import numpy as np
+import optax
+import pytest
+
+import bdqn_jax as bdqn
+
+pytestmark = pytest.mark.core
+STATES, ACTIONS = gymnasium.spaces.Discrete(30), gymnasium.spaces.Discrete(2)
+SMALL = {"num_heads": 2, "hidden_sizes": 4}
+
+
+def batches(count, size=6):
+    rng = np.random.default_rng(0)
+    obs, next_obs = (30 * rng.random((2, count, size)) ** 3).astype(int)  # Some rows are rare.
+    action, reward = rng.integers(2, size=obs.shape), rng.normal(size=obs.shape)
+    return bdqn.Batch(obs, action, reward, np.ones(obs.shape), next_obs, np.ones((*obs.shape, 2)))
+
+
+def trained(learner, state, batches):
+    return jax.lax.scan(learner.update, state, batches)[0].params
+
+
+@pytest.mark.parametrize("torso_sizes", [(), (5,)])
+def test_row_wise_adam_equals_optax_on_dense_gradients(torso_sizes):
+    ours, plain = (
+        bdqn.make_learner(STATES, ACTIONS, **SMALL, torso_sizes=torso_sizes, optimizer=optimizer)
+        for optimizer in ("adam", optax.adam(1e-3))
+    )
+    found, expected = (trained(x, x.init(jax.random.key(0)), batches(80)) for x in (ours, plain))
+    chex.assert_trees_all_close(found, expected, atol=1e-5)
+    assert type(ours.optimizer) is not type(plain.optimizer)
+
+
+def test_input_rate_treats_a_look_up_as_the_one_hot_vector_that_it_is():
+    vectors, data = gymnasium.spaces.Box(0, 1, (30,)), batches(20)
+    looked_up, dense = (
+        bdqn.make_learner(s, ACTIONS, **SMALL, input_rate=0.2) for s in (STATES, vectors)
+    )
+    first, second = looked_up.init(jax.random.key(0)), dense.init(jax.random.key(0))
+    heads = first.params.heads._replace(kernel=first.params.table.transpose(1, 2, 0))
+    params = second.params._replace(heads=heads)
+    one_hot = data._replace(obs=np.eye(30)[data.obs], next_obs=np.eye(30)[data.next_obs])
+    found = trained(dense, second._replace(params=params, target=params), one_hot).heads.kernel
+    expected = trained(looked_up, first, data).table
+    np.testing.assert_allclose(found.transpose(2, 0, 1), expected, atol=1e-4)
+
+
+def test_input_rate_moves_a_rare_row_as_far_as_a_common_one():
+    learner = bdqn.make_learner(STATES, ACTIONS, **SMALL, input_rate=0.2, activation="elu")
+    state = learner.init(jax.random.key(0))
+    state = state._replace(params=state.params._replace(table=0 * state.params.table))
+    obs, ones = np.array([3, 3, 3, 7]), np.ones(4, int)
+    table = learner.update(state, bdqn.Batch(obs, ones, ones, 0 * ones, obs, np.ones((4, 2))))[
+        0
+    ].params.table
+    np.testing.assert_allclose(
+        table[3], 0.2 * state.params.heads.rest["params"]["kernel_1"][:, 1], rtol=1e-5
+    )
+    np.testing.assert_allclose(table[7], table[3], rtol=1e-5)
+
+
+def test_a_target_period_of_one_keeps_no_copy_and_changes_nothing():
+    learner = bdqn.make_learner(STATES, ACTIONS, **SMALL, target_period=1)
+    state = learner.init(jax.random.key(0))
+    assert state.target is None
+    with_copy = trained(learner, state._replace(target=state.params), batches(5))
+    chex.assert_trees_all_close(trained(learner, state, batches(5)), with_copy, atol=1e-6)
