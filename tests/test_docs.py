@@ -29,7 +29,7 @@ def commands(page, language):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, bdqn_command, tmp_path, monkeypatch):
-    """`sh` and `python` blocks are executed. `bash` blocks need hours or hardware, and are parsed."""
+    """`sh` and `python` blocks are run. `bash` blocks need hours or hardware, so are parsed."""
     monkeypatch.chdir(tmp_path)
     for block in blocks(page, "toml"):
         Path(block.split()[1]).write_text(block)

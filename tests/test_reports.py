@@ -9,7 +9,7 @@ from tests.tasks import train
 
 
 def made_up(finals, env="Chain-9", steps=100, finished=True, **settings):
-    """A run whose seeds each have one episode every 10 steps: 0 after step 100, else their final."""
+    """Each seed has an episode every 10 steps, which pays its final until step 100, then 0."""
     config = bdqn.Config(env=env, num_seeds=len(finals), **settings)
     rows = [
         (seed, step // 10, step, final * (step <= 100), 10, 0)

@@ -14,7 +14,7 @@ from bdqn_jax.learner import Learner, LearnerState, Weights
 from bdqn_jax.replay import Replay, ReplayState
 from bdqn_jax.sharding.placement import Placement
 from bdqn_jax.spaces import Space
-from bdqn_jax.types import Batch, Key, Parts, Step, Tree
+from bdqn_jax.types import Key, Metrics, Parts, Step, Tree
 
 
 class ActorState(NamedTuple):
@@ -101,20 +101,39 @@ class Agent:
         self, student: StudentState, replay: ReplayState, updates: Int[Array, ""]
     ) -> StudentState:
         """Make `updates` updates, each on a fresh sample."""
-        placement = self.placement
-
-        def sample(own: tuple[ReplayState, Array], key: Key) -> Batch:
-            shard_key = key if placement.shards == 1 else jax.random.fold_in(key, own[1])
-            return self.replay.sample(own[0], shard_key)
 
         def update(_: Array, student: StudentState) -> StudentState:
             key, sample_key = jax.random.split(student.key)
-            batches = placement.each_shard(sample)((replay, placement.shard_ids()), sample_key)
-            learner, metrics = self.learner.update(student.learner, placement.joined(batches))
+            if self.placement.shards == 1:
+                batch = self.replay.sample(replay, sample_key)
+                learner, metrics = self.learner.update(student.learner, batch)
+            else:
+                learner, metrics = self._update_across(student.learner, replay, sample_key)
             loss = jnp.where(jnp.isfinite(student.loss), metrics.loss, student.loss)
             return StudentState(learner, key, loss, metrics.q_taken)
 
         return lax.fori_loop(0, updates, update, student)
+
+    def _update_across(
+        self, state: LearnerState, replay: ReplayState, key: Key
+    ) -> tuple[LearnerState, Metrics]:
+        """The same update on many devices: each finds the gradient of a sample of its own."""
+
+        def local(own: tuple[ReplayState, Array], state: LearnerState, key: Key) -> Tree:
+            batch = self.replay.sample(own[0], jax.random.fold_in(key, own[1]))
+            return self.learner.gradients(state, batch)
+
+        placement = self.placement
+        grads, inputs, (loss, *by_row) = placement.each_shard(local)(
+            (replay, placement.shard_ids()), state._replace(opt_state=None), key
+        )
+        rows, inputs, by_row = placement.joined((grads.table, inputs, by_row))
+        grads = jax.tree.map(lambda each: each.mean(axis=0), grads._replace(table=None))
+        if rows is not None:
+            grads = grads._replace(table=rows._replace(values=rows.values / placement.shards))
+        state = self.learner.step(state, grads, inputs)
+        params, target = placement.replicated((state.params, state.target))
+        return state._replace(params=params, target=target), Metrics(loss.mean(), *by_row)
 
     def _draw_heads(self, actor: ActorState, where: Bool[Array, "E"]) -> ActorState:
         key, head_key = jax.random.split(actor.key)

@@ -198,9 +198,7 @@ def _sit(
                     stack.enter_context(folder.locked(resume))
             archive.require_shared()
             if folder.holds_run and _is_done(folder, source.config, may_extend):
-                progress.say(
-                    f"{folder.path} is finished; bdqn resume --total-timesteps extends it."
-                )
+                progress.say(f"{folder.path} is finished. bdqn resume can extend it.")
                 return load_run(folder.path, **vars(parts))
         driver = Driver(source, parts, hooks, archive, progress)
         driver.run()

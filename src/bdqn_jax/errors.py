@@ -18,6 +18,10 @@ class InterruptedRunError(BdqnError):
         self.signal_number, self.run = signal_number, run
 
 
+class LostProcessError(BdqnError):
+    """Another process of the run has died."""
+
+
 @contextlib.contextmanager
 def file_errors(action: str) -> Iterator[None]:
     """Report the operating system's refusal as "Cannot <action>: <its reason>"."""

@@ -108,6 +108,11 @@ class Learner:
         return jax.nn.standardize(prior, axis=1, epsilon=1e-20)
 
     def _update(self, state: LearnerState, batch: Batch) -> tuple[LearnerState, Metrics]:
+        grads, inputs, metrics = self.gradients(state, batch)
+        return self.step(state, grads, inputs), metrics
+
+    def gradients(self, state: LearnerState, batch: Batch) -> tuple[Params, Tree, Metrics]:
+        """The first half of an update: the loss's gradients, the network's inputs, and metrics."""
         batch = self._checked(batch)
         next_value = self._next_values(state, batch.next_obs)
         offset = self._offset(state.prior, batch.obs)
@@ -130,14 +135,17 @@ class Learner:
         (grads, inputs_grad), metrics = gradient(state.params._replace(table=None), inputs)
         if self.network.looks_up:
             grads = grads._replace(table=RowGradient(self.network.rows(batch.obs), inputs_grad))
-        params, opt_state = self.optimizer.step(state.params, state.opt_state, grads, inputs)
+        return grads, inputs, metrics
 
+    def step(self, state: LearnerState, grads: Params, inputs: Tree) -> LearnerState:
+        """The second half: the optimiser's step, and any target copy."""
+        params, opt_state = self.optimizer.step(state.params, state.opt_state, grads, inputs)
         age = (state.target_age + 1) % self.config.target_period
         target: Tree = state.target
         if target is not None:
             target = optax.periodic_update(params, target, age, self.config.target_period)
         updates = jnp.asarray(optax.safe_increment(state.updates))
-        return LearnerState(params, state.prior, target, opt_state, updates, age), metrics
+        return LearnerState(params, state.prior, target, opt_state, updates, age)
 
     def _next_values(self, state: LearnerState, next_obs: Tree) -> Float[Array, "B K"]:
         """What each head bootstraps from. XLA drops the online pass if the rule ignores it."""

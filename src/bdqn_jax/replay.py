@@ -128,7 +128,7 @@ class Replay:
         return self._begin(state, first_obs, jnp.ones(self.lanes, bool))
 
     def sample(self, state: ReplayState, key: Key) -> Batch:
-        """A batch of n-step transitions: uniform over all that are stored, but for a recent part."""
+        """A batch of n-step transitions, uniform over those stored but for its recent part."""
         size, recent = self.config.batch_size, self._recent
         index = jax.random.randint(key, (size,), 0, state.size * self.lanes)
         age = index // self.lanes

@@ -37,8 +37,10 @@ def data_parallel():
     return compiled(Noise((32, 32), 3), Placement(shards=8), mask="poisson", **IMAGES)
 
 
-def test_a_sharded_update_equals_one_device_on_the_same_global_batch(data_parallel):
-    cohort, agent = data_parallel.start(range(1), 0, None), data_parallel.agent
+@pytest.mark.parametrize("images", [True, False])
+def test_a_sharded_update_equals_one_device_on_the_same_global_batch(data_parallel, images):
+    loop = data_parallel if images else compiled("DeepSea-5", Placement(shards=8), mask="poisson")
+    cohort, agent = loop.start(range(1), 0, None), loop.agent
     cohort.advance(ticks(9, 1))
     before = row(cohort.state.student, 0)
     cohort.advance(ticks(1, 1))
@@ -49,21 +51,21 @@ def test_a_sharded_update_equals_one_device_on_the_same_global_batch(data_parall
         for shard in range(8)
     ]
     batch = jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
-    assert len(np.unique(batch.reward)) > 12 and len(np.unique(batch.mask)) > 2
+    assert len(np.unique(batch.obs, axis=0)) > 3 and len(np.unique(batch.mask)) > 2
     expected, metrics = agent.learner.update(before.learner, batch)
     after = row(cohort.state.student, 0)
     chex.assert_trees_all_close(after.learner, expected, atol=1e-6, rtol=1e-4)
-    assert after.loss == pytest.approx(metrics.loss, rel=1e-5)
+    assert after.loss == pytest.approx(float(metrics.loss), rel=1e-5)
     moments = jax.tree.leaves(cohort.state.student.learner.opt_state)
     largest = max(moments, key=lambda array: array.size)
-    assert largest.addressable_shards[0].data.size == largest.size // 8
+    assert largest.addressable_shards[0].data.size == largest.size // (8 if images else 1)
 
 
 def test_replay_is_never_gathered_or_copied_and_the_host_is_never_called(data_parallel):
     program, shapes = data_parallel.programs["chunk"], data_parallel.shapes
     text, frames = program.as_text(), shapes.actor.replay.frames.size // 8
     parameters = 4 * sum(x.size for x in jax.tree.leaves(shapes.student.learner.params))
-    assert parameters < limits.bytes_sent(text, 8) < 3.1 * parameters < frames
+    assert parameters < limits.bytes_sent(text, 8) < 2.7 * parameters < frames
     assert not [line for line in text.splitlines() if " all-gather(" in line and "u8[" in line]
     memory = program.memory_analysis()
     assert memory.temp_size_in_bytes < frames < memory.alias_size_in_bytes

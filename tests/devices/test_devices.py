@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -32,7 +33,8 @@ def test_the_update_and_the_loop_lower_for_accelerators_without_cpu_tricks(platf
         (chunk, shapes),
     ]:
         text = jax.export.export(function, platforms=[platform])(*arguments).mlir_module()
-        assert "stride = [4, 4]" in text and "21x21x64" not in text and "callback" not in text
+        assert "stride = [4, 4]" in text and not re.search("convolution.*21x21x64", text)
+        assert "optimization_barrier" not in text and "callback" not in text
 
 
 @pytest.mark.parametrize(

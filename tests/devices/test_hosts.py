@@ -83,7 +83,8 @@ def test_a_run_survives_sigterm_to_one_process_and_then_its_death(tmp_path):
     with command("resume", tmp_path) as processes:
         await_checkpoint(tmp_path, stopped, processes)
         processes[1].kill()
-        assert outcomes(processes)[0][2] > 0
+        _, err, status = outcomes(processes)[0]
+    assert status != 0 and ("Lost contact" in err or "heartbeat" in err)
     total = int(Checkpoints(tmp_path).newest_first()[0].name) + 400
     with pytest.raises(bdqn.BdqnError, match="laid out for 4 device"):
         bdqn.resume(tmp_path)

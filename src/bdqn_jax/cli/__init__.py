@@ -5,7 +5,7 @@ import signal
 import sys
 
 from bdqn_jax.cli import parser
-from bdqn_jax.errors import BdqnError, InterruptedRunError
+from bdqn_jax.errors import BdqnError, InterruptedRunError, LostProcessError
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -19,6 +19,8 @@ def main(argv: list[str] | None = None) -> int:
         if os.environ.get("BDQN_TRACEBACK"):
             raise
         print(f"bdqn: {error}", file=sys.stderr, flush=True)
+        if isinstance(error, LostProcessError):
+            os._exit(1)  # At a normal exit JAX would wait for the dead process, and then abort.
         return 128 + error.signal_number if isinstance(error, InterruptedRunError) else 1
     except KeyboardInterrupt:
         print("bdqn: Interrupted.", file=sys.stderr)

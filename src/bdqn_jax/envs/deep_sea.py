@@ -61,7 +61,7 @@ class DeepSea(Task):
         return (row + 1, column, strayed), obs, reward, row == last, False
 
     def tally(self, state: Tree) -> Any:
-        """1 for what bsuite calls a bad episode: it chose left while it was still on the diagonal."""
+        """1 for what bsuite calls a bad episode: it chose left while on the diagonal."""
         return state[2]
 
     def suggested(self, named: Mapping[str, Any]) -> dict[str, Any]:

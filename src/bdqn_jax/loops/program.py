@@ -87,7 +87,8 @@ class Loop(abc.ABC):
         if fresh:
             init = jax.jit(self._init, out_shardings=self.shardings)
             lowered["init"] = init.lower(self._init_shapes())
-        self.programs = devices.compile_all(lowered)
+        small = sum(x.size for x in jax.tree.leaves(self.shapes.student.learner.params)) < 2**20
+        self.programs = devices.compile_all(lowered, brief=["init"] * small)
 
     @abc.abstractmethod
     def functions(self) -> dict[str, tuple[Any, tuple[Tree, ...]]]:

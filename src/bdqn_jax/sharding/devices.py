@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -39,20 +40,27 @@ def memory_in_use() -> int | None:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_in_use")
 
 
-def compile_all(lowered: dict[str, jax.stages.Lowered]) -> dict[str, Any]:
-    """Compile programs side by side, with the compiler options that suit the learner."""
+def compile_all(lowered: dict[str, jax.stages.Lowered], brief: Container[str]) -> dict[str, Any]:
+    """Compile programs side by side. The `brief` ones are not worth optimising."""
+
+    def compile_one(name: str) -> Any:
+        hasty = {"xla_backend_optimization_level": 0} if name in brief and on_cpu() else {}
+        return lowered[name].compile(options | hasty)
+
     options = _compiler_options()
     with ThreadPoolExecutor() as pool:
-        programs = pool.map(lambda program: program.compile(options), lowered.values())
-        return dict(zip(lowered, programs, strict=True))
+        return dict(zip(lowered, pool.map(compile_one, lowered), strict=True))
 
 
 @functools.cache
-def _compiler_options() -> dict[str, Any] | None:
-    if not on_cpu():
-        return None
-    try:
-        jax.jit(lambda: 0, compiler_options=_CPU_OPTIONS).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return None  # This release of XLA has other options. They only ever changed the speed.
-    return _CPU_OPTIONS
+def _compiler_options() -> dict[str, Any]:
+    """Those of our options that this release of XLA knows. They only ever change the speed."""
+
+    def is_known(name: str) -> bool:
+        try:
+            jax.jit(lambda: 0).lower().compile({name: _CPU_OPTIONS[name]})
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    return {name: value for name, value in _CPU_OPTIONS.items() if on_cpu() and is_known(name)}

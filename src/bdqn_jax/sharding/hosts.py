@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from bdqn_jax.errors import BdqnError
+from bdqn_jax.errors import BdqnError, LostProcessError
 
 T = TypeVar("T")
 
@@ -101,7 +101,7 @@ def watched() -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if count() == 1 or not any(word in str(error) for word in ("Gloo", "UNAVAILABLE", "NCCL")):
             raise
-        raise BdqnError(
+        raise LostProcessError(
             "Lost contact with another process. Start them all again to resume from the last "
             f"checkpoint. The cause: {str(error).splitlines()[0]}"
         ) from error

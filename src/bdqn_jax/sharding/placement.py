@@ -117,9 +117,11 @@ class Placement:
 
     def joined(self, batches: Tree) -> Tree:
         """Each shard's batch as one global batch. The rows stay where they are."""
-        if self.shards == 1:
-            return batches
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batches)
+
+    def replicated(self, tree: Tree) -> Tree:
+        """Arrays of which every shard holds the whole."""
+        return lax.with_sharding_constraint(tree, NamedSharding(self.mesh, P()))
 
     def lockstep(self, counter: Tree) -> Tree:
         """A counter that all seeds share, made one value so that branches on it stay branches."""
