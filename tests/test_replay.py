@@ -84,14 +84,12 @@ SHAPES = [(1, 5, 1, 1, 2**20), (3, 6, 3, 4, 2**20), (2, 30, 2, 3, 0), (1, 40, 4,
     seed=st.integers(0, 10**6),
     end_chance=st.sampled_from([0, 0.1, 0.5, 1]),
     restart_chance=st.sampled_from([0, 0.1, 0.6]),
-    clock=st.sampled_from([0, 2**31 - 20, 2**32 - 20]),
 )
-def test_replay_equals_a_naive_store(shape, seed, end_chance, restart_chance, clock):
+def test_replay_equals_a_naive_store(shape, seed, end_chance, restart_chance):
     lanes, length, stack, n_step, spare_bytes = shape
     call, naive, rng = jitted(*shape)[1], Naive(lanes, stack), np.random.default_rng(seed)
     naive.restart(first := naive.fresh())
     state = call["init"](first)
-    state = state._replace(clock=state.clock + np.uint32(clock), born=state.born + np.uint32(clock))
     ages, lane_ids = np.divmod(np.arange(length * lanes), lanes)
     for tick in range(1, 3 * length):
         while rng.random() < restart_chance:
@@ -158,7 +156,7 @@ def test_a_million_atari_steps_take_little_more_than_their_frames():
 def test_the_recent_part_of_a_batch_falls_off_with_age():
     replay = Replay(Field((), "int32"), Config(num_envs=1, batch_size=40_000, recent_fraction=0.5))
     state = replay.init(np.zeros(1, np.int32))
-    ages = state.transitions._replace(action=1_007 - np.arange(100_000)[:, None])
+    ages = state.transitions._replace(action=1_007 - np.arange(100_000))
     state = state._replace(transitions=jax.device_put(ages), cursor=1_008, size=1_008)
     drawn = jax.jit(replay.sample)(state, jax.random.key(0)).action
     edges = np.array([0, 16, 48, 112, 240, 496, 1_008])  # 16 + age doubles from each to the next.

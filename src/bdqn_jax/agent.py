@@ -112,6 +112,8 @@ class Agent:
             loss = jnp.where(jnp.isfinite(student.loss), metrics.loss, student.loss)
             return StudentState(learner, key, loss, metrics.q_taken)
 
+        age = self.placement.lockstep(student.learner.target_age)
+        student = student._replace(learner=student.learner._replace(target_age=age))
         return lax.fori_loop(0, updates, update, student)
 
     def _update_across(

@@ -68,7 +68,7 @@ class Moments(NamedTuple):
     root_mean_square: Array
     idle: Int[Array, "N"]
     """Updates since each row was read."""
-    count: Int[Array, ""]
+    updates: Int[Array, ""]
 
 
 class RowAdam(Optimizer):

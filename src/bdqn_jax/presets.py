@@ -201,7 +201,8 @@ def resolve(*layers: Mapping[str, Any], suggested: Mapping[str, Any] | None = No
         if settings["acting"] == "optimistic":
             settings["prior_scale"] = settings["prior_scale"] or 1.0
         settings |= layer
-    config = Config(**settings | {"preset": name, "env_args": env_args(*parsed)})
+    settings.update(preset=name, env_args=env_args(*parsed))
+    config = Config(**settings)
     return dataclasses.replace(
         config,
         epsilon_steps=config.epsilon_steps or max(1, config.total_timesteps // 10),

@@ -12,8 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt
+from jaxtyping import Array, Bool, Float, Int
 
 from bdqn_jax import spaces
 from bdqn_jax.config import Config
@@ -27,15 +26,15 @@ SPARE_BYTES = 2**27
 
 
 class Transitions(NamedTuple):
-    """One record per tick and environment. F is the number of frames in an observation."""
+    """N records: tick by tick, one for each environment. An observation has F frames."""
 
-    rows: Int[Array, "T E F+1"]
+    rows: Int[Array, "N F+1"]
     """The observation's frames, then the frame that followed."""
-    action: Int[Array, "T E"]
-    reward: Float[Array, "T E"]
-    terminal: Bool[Array, "T E"]
-    ended: Bool[Array, "T E"]
-    mask: Float[Array, "T E K"]
+    action: Int[Array, "N"]
+    reward: Float[Array, "N"]
+    terminal: Bool[Array, "N"]
+    ended: Bool[Array, "N"]
+    mask: Float[Array, "N K"]
 
 
 class ReplayState(NamedTuple):
@@ -49,10 +48,6 @@ class ReplayState(NamedTuple):
     cursor: Int[Array, ""]
     size: Int[Array, ""]
     """How many of the latest ticks are whole, with all their frames."""
-    clock: UInt[Array, ""]
-    """Counts ticks, and may wrap: only differences are used."""
-    born: UInt[Array, "R"]
-    """When each frame arrived."""
 
 
 class Replay:
@@ -75,7 +70,7 @@ class Replay:
 
     def init(self, first_obs: Tree) -> ReplayState:
         """An empty buffer in which each environment stands at its first observation."""
-        shape = (self.length, self.lanes)
+        shape = (self.length * self.lanes,)
         zero = jnp.zeros((), jnp.int32)
         transitions = Transitions(
             rows=jnp.zeros((*shape, self.stack + 1), jnp.int32),
@@ -92,8 +87,6 @@ class Replay:
             transitions=transitions,
             cursor=zero,
             size=zero,
-            clock=jnp.zeros((), jnp.uint32),
-            born=jnp.full(self.capacity, 2**31, jnp.uint32),
         )
         return self._begin(state, first_obs, jnp.ones(self.lanes, bool))
 
@@ -105,27 +98,29 @@ class Replay:
         self, state: ReplayState, action: Int[Array, "E"], step: Step, mask: Float[Array, "E K"]
     ) -> ReplayState:
         """Record one tick."""
-        state = state._replace(clock=state.clock + 1, size=jnp.minimum(state.size + 1, self.length))
+        first_row = state.next_row
         state, row = self._write(state, step.obs, jnp.ones(self.lanes, bool))
         rows = jnp.concatenate([state.current, row[:, None]], axis=1)
+        places = self._place(state, -1, jnp.arange(self.lanes))
         record = Transitions(rows, action, step.reward, step.terminal, step.ended, mask)
         state = state._replace(
             current=rows[:, 1:],
             transitions=jax.tree.map(
-                lambda ring, new: lax.dynamic_update_index_in_dim(ring, new, state.cursor, 0),
+                lambda ring, new: ring.at[places].set(new, mode="promise_in_bounds"),
                 state.transitions,
                 record,
             ),
             cursor=(state.cursor + 1) % self.length,
+            size=jnp.minimum(state.size + 1, self.length),
         )
-        state = self._begin(state, step.first_obs, step.ended)
-        return state._replace(size=jnp.maximum(state.size, 1))  # The newest frames are all there.
+        return self._retire(self._begin(state, step.first_obs, step.ended), first_row, spared=1)
 
     def restart(self, state: ReplayState, first_obs: Tree) -> ReplayState:
         """Truncate every running episode, and begin new ones."""
-        ended = state.transitions.ended.at[state.cursor - 1].set(True)
+        ended = state.transitions.ended.at[self._place(state, 0, jnp.arange(self.lanes))].set(True)
         state = state._replace(transitions=state.transitions._replace(ended=ended))
-        return self._begin(state, first_obs, jnp.ones(self.lanes, bool))
+        begun = self._begin(state, first_obs, jnp.ones(self.lanes, bool))
+        return self._retire(begun, state.next_row, spared=0)
 
     def sample(self, state: ReplayState, key: Key) -> Batch:
         """A batch of n-step transitions, uniform over those stored but for its recent part."""
@@ -142,16 +137,14 @@ class Replay:
         """The n-step transitions that began `age` ticks before the latest one."""
         stored, gamma = state.transitions, self.config.gamma
         ahead = jnp.arange(self.config.n_step)[None]
-        tick = (state.cursor - 1 - age[:, None] + ahead) % self.length
-        window = tick, lane[:, None]
+        window = self._place(state, age[:, None] - ahead, lane[:, None])
 
         # The window closes at an episode's end, or at the latest step that has happened.
         closes = stored.terminal[window] | stored.ended[window] | (ahead == age[:, None])
         extra_steps = jnp.where(closes, ahead, self.config.n_step - 1).min(axis=1)
         weights = jnp.asarray(gamma ** np.arange(self.config.n_step), jnp.float32)
         rewards = jnp.where(ahead <= extra_steps[:, None], stored.reward[window], 0.0)
-        first = tick[:, 0], lane
-        final = (tick[:, 0] + extra_steps) % self.length, lane
+        first, final = window[:, 0], self._place(state, age - extra_steps, lane)
         return Batch(
             obs=self._read(state, stored.rows[first][:, :-1]),
             action=stored.action[first],
@@ -160,6 +153,22 @@ class Replay:
             next_obs=self._read(state, stored.rows[final][:, 1:]),
             mask=stored.mask[first],
         )
+
+    def _place(self, state: ReplayState, age: Array | int, lane: Array) -> Array:
+        """Where an environment's record of `age` ticks ago is."""
+        return (state.cursor - 1 - age) % self.length * self.lanes + lane
+
+    def _retire(self, state: ReplayState, first_row: Array, spared: int) -> ReplayState:
+        """Drop the ticks that lost a frame to those written from `first_row` on.
+
+        Only very short episodes make frames run out before records do. Only the oldest few ticks
+        can be hit, and the `spared` newest own the written frames.
+        """
+        age = state.size - 1 - jnp.arange(self.stack + 3)[:, None]
+        rows = state.transitions.rows[self._place(state, age, jnp.arange(self.lanes)[None])]
+        written = (state.next_row - first_row) % self.capacity
+        lost = ((rows - first_row) % self.capacity < written).any(axis=-1)
+        return state._replace(size=jnp.where(lost & (age >= spared), age, state.size).min())
 
     def _begin(self, state: ReplayState, first_obs: Tree, where: Bool[Array, "E"]) -> ReplayState:
         """Start episodes. The first frame fills the whole stack."""
@@ -177,16 +186,8 @@ class Replay:
             state.frames,
             obs,
         )
-        # A frame is part of the `stack` transitions after its own: retire them with it.
-        age = jnp.minimum(state.clock - state.born.at[row].get(mode="clip"), jnp.uint32(2**31 - 1))
-        whole = jnp.where(where, age.astype(jnp.int32) - self.stack, state.size).min()
-        state = state._replace(
-            frames=frames,
-            next_row=(state.next_row + count[-1]) % self.capacity,
-            size=jnp.clip(whole, 0, state.size),
-            born=state.born.at[row].set(state.clock, mode="drop"),
-        )
-        return state, row
+        next_row = (state.next_row + count[-1]) % self.capacity
+        return state._replace(frames=frames, next_row=next_row), row
 
     def _read(self, state: ReplayState, rows: Int[Array, "B F"]) -> Tree:
         return jax.tree.map(

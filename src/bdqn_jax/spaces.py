@@ -1,6 +1,7 @@
 """Observation and action spaces, reduced to what the learner needs and a file can hold."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -110,7 +111,7 @@ def example(space: Space) -> Tree:
     """An arbitrary observation that is not blank."""
 
     def fill(field: Field) -> np.ndarray:
-        count = np.arange(1, 1 + np.prod(field.shape, dtype=int))
+        count: Any = np.arange(1, 1 + math.prod(field.shape))
         if field.sizes:
             count = count % field.sizes + field.starts
         return (count if field.sizes else count * 0.37 % 2).reshape(field.shape).astype(field.dtype)

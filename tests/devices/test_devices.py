@@ -37,15 +37,13 @@ def test_the_update_and_the_loop_lower_for_accelerators_without_cpu_tricks(platf
         assert "optimization_barrier" not in text and "callback" not in text
 
 
-@pytest.mark.parametrize(
-    ("kind", "env"), [(HostLoop, "Pong-v5"), (CompiledLoop, Noise((84, 84), 6))]
-)
-def test_replay_is_updated_in_place_on_one_device(kind, env):
-    loop = kind(registry.find(env, {"preset": "atari", "buffer_size": 10**6}), Parts(), Placement())
+@pytest.mark.core
+@pytest.mark.parametrize("env", ["Pong-v5", "DeepSea-100", "Acrobot-v1"])
+def test_no_part_of_replay_is_copied_on_one_device(env):
+    source = registry.find(env, {"buffer_size": 2**20})
+    loop = (CompiledLoop if source.pure else HostLoop)(source, Parts(), Placement())
     loop.compile(fresh=False)
     for program in loop.programs.values():
-        memory = program.memory_analysis()
-        assert (
-            memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-            < 1e8
-        )
+        copied = re.findall(r"\[([\d,]+)\]\S* copy\(", program.as_text())
+        assert not [shape for shape in copied if max(map(int, shape.split(","))) >= 2**20]
+        assert program.memory_analysis().alias_size_in_bytes > 0

@@ -50,9 +50,8 @@ def update_cost(learner: Learner) -> tuple[float, int]:
     size, heads = learner.config.batch_size, learner.config.num_heads
     state = learner.init.eval_shape(jax.random.key(0))
     obs = jax.eval_shape(lambda: spaces.zeros(learner.space, size))
-    row = jax.ShapeDtypeStruct((size,), "float32")
-    mask = jax.ShapeDtypeStruct((size, heads), "float32")
-    batch = Batch(obs, jax.ShapeDtypeStruct((size,), "int32"), row, row, obs, mask)
+    row = jnp.zeros(size)
+    batch = Batch(obs, row.astype(int), row, row, obs, jnp.zeros((size, heads)))
     moved = jax.tree.leaves((state, batch, state.params, state.opt_state))
     operations = (learner.update.lower(state, batch).cost_analysis() or {}).get("flops", math.nan)
     return operations, sum(array.size * array.dtype.itemsize for array in moved)

@@ -171,7 +171,7 @@ def _scaling(workload: Workload, settings: Row, seconds: float) -> list[Row]:
         config = dataclasses.replace(source.config, batch_size=size, num_envs=count, num_seeds=1)
         if size % count == 0:
             sized = dataclasses.replace(source, config=config)
-            row = {"scaling": kind, "batch": size} | _updates(
+            row: Row = {"scaling": kind, "batch": size} | _updates(
                 sized, Placement(shards=count), seconds
             )[0]
             first = rows[0] if rows else row

@@ -113,7 +113,7 @@ def _add_settings(parser: Any) -> None:
     for name, field in config.SETTINGS.items():
         if name in ("env", "python_objects"):
             continue
-        options: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(field.type, "NAME")}
+        options: dict[str, Any] = {"metavar": "N" if field.type in (int, float) else "NAME"}
         if field.type is bool:
             options = {"action": argparse.BooleanOptionalAction}
         elif field.type == config.Arguments:

@@ -112,7 +112,7 @@ class Envpool(HostEnvs):
             self.observation_space = self._pool.observation_space
             self.action_space = self._pool.action_space
         self._lives = np.zeros(count, np.int32)
-        shape = self.observation_space.shape
+        shape: Any = self.observation_space.shape
         self._grey = self._atari and shape[0] == 1
         if self._grey:
             self.observation_space = gymnasium.spaces.Box(0, 255, shape[1:], np.uint8)

@@ -176,7 +176,7 @@ def _open(
 ) -> host.HostEnvs:
     if config.backend == "envpool":
         return host.Envpool(config, count, entropy, render)
-    arguments = dict(config.env_args) | ({"render_mode": "rgb_array"} if render else {})
+    arguments: Any = dict(config.env_args) | ({"render_mode": "rgb_array"} if render else {})
     if config.max_episode_steps:
         arguments["max_episode_steps"] = config.max_episode_steps
     make = make or functools.partial(gymnasium.make, config.env, **arguments)

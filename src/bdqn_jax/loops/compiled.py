@@ -84,7 +84,7 @@ class CompiledLoop(Loop):
             integers,
             integers if self.traces_obs else None,
         )
-        return lax.fori_loop(0, ticks, tick, (self._lockstep(state), trace))
+        return lax.fori_loop(0, ticks, tick, (state, trace))
 
     def _interact(
         self, own: tuple[ActorState, World, Trace], layout: Tree, t: Int[Array, ""]

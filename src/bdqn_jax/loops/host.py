@@ -80,7 +80,7 @@ class HostLoop(Loop):
             lambda field: self._per_env(field.shape, field.dtype), self.source.space
         )
 
-    def _per_env(self, shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
+    def _per_env(self, shape: tuple[int, ...], dtype: str) -> Any:
         shape = (*self.placement.actor_axes, self.num_envs, *shape)
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self.placement.by_actor)
 
@@ -109,14 +109,13 @@ class HostLoop(Loop):
         return self.placement.each_shard(restart)(own[:2], own[2], epsilon)
 
     def _learn(self, state: State, updates: Int[Array, ""]) -> StudentState:
-        state = self._lockstep(state)
         return self.agent.learn(state.student, state.actor.replay, updates)
 
 
 class _Cohort(Cohort):
     def __init__(self, loop: HostLoop, state: State, envs: list[Any], obs: list[Tree]) -> None:
         self._loop, self.state, self._envs = loop, state, envs
-        no = np.zeros(loop.num_envs, bool)
+        no: Any = np.zeros(loop.num_envs, bool)
         self._steps = [Step(each, no.astype(float), no, no, each) for each in obs]
 
     def advance(self, plan: Plan) -> Trace:

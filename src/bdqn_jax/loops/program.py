@@ -117,14 +117,6 @@ class Loop(abc.ABC):
             values.shape, self.placement.by_seed, values.__getitem__
         )
 
-    def _lockstep(self, state: State) -> State:
-        learner, replay, same = state.student.learner, state.actor.replay, self.placement.lockstep
-        learner = learner._replace(target_age=same(learner.target_age))
-        return state._replace(
-            student=state.student._replace(learner=learner),
-            actor=state.actor._replace(replay=replay._replace(cursor=same(replay.cursor))),
-        )
-
     def _placed(self, state: State) -> State:
         def place(tree: Tree, sharding: Any) -> Tree:
             return jax.tree.map(

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 # XLA's library convolutions and reductions lose to its own, and it shuns AVX-512 unless asked.
-_CPU_OPTIONS = {
+_CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
 }
@@ -44,7 +44,7 @@ def compile_all(lowered: dict[str, jax.stages.Lowered], brief: Container[str]) -
     """Compile programs side by side. The `brief` ones are not worth optimising."""
 
     def compile_one(name: str) -> Any:
-        hasty = {"xla_backend_optimization_level": 0} if name in brief and on_cpu() else {}
+        hasty: Any = {"xla_backend_optimization_level": 0} if name in brief and on_cpu() else {}
         return lowered[name].compile(options | hasty)
 
     options = _compiler_options()
