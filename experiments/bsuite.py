@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,18 +16,7 @@ PUBLISHED = {"deep_sea": 1.0, "deep_sea_stochastic": 0.86, "cartpole_swingup": 0
 LOGGED = {round(r * 10**p) for p in range(5) for r in (1, 1.2, 1.4, 1.7, 2, 2.5, *range(3, 10))}
 """The episodes at which bsuite looks."""
 
-AGENTS: dict[str, dict[str, Row]] = {
-    "bootstrapped": {
-        "deep_sea": {"algorithm": "bootstrapped"},
-        "deep_sea_stochastic": {"algorithm": "bootstrapped"},
-        "cartpole_swingup": {"algorithm": "bootstrapped"},
-    },
-    "optimistic": {
-        "deep_sea": {},
-        "deep_sea_stochastic": {},
-        "cartpole_swingup": {},
-    },
-}
+AGENTS = ("bootstrapped", "optimistic")
 
 
 def counts_as_solved(episodes: int, bad_episodes: float, stochastic: bool) -> bool:
@@ -46,17 +36,14 @@ def swingup_score(returns: np.ndarray) -> float:
 
 
 def deep_sea(size: int, stochastic: bool, episodes: int, settings: Row) -> Row:
-    """Train until solved. The optimistic agent's stochastic runs also wait for the right policy."""
+    """Train until solved. Under noise the optimistic agent goes on, to show its last policy."""
     solved: list[int] = []
-    thorough = stochastic and settings.get("algorithm") is None
+    thorough = stochastic and settings["algorithm"] == "optimistic"
 
     def goes_right(agent: Any) -> Any:
         diagonal = jnp.arange(size)
         q = agent.q_values(diagonal * (size + 1))
-        return (
-            jnp.array([bdqn.exploration.vote(each) for each in q])
-            == agent.layout[diagonal, diagonal]
-        ).all()
+        return (jax.vmap(bdqn.exploration.vote)(q) == agent.layout[diagonal, diagonal]).all()
 
     def stop(history: Any) -> bool:
         if counts_as_solved(len(history.episodes), history.tally, stochastic):
@@ -69,6 +56,7 @@ def deep_sea(size: int, stochastic: bool, episodes: int, settings: Row) -> Row:
         total_timesteps=episodes * size,
         probe=goes_right,
         stop=stop,
+        eval_every=10 * size,
         eval_episodes=0,
         progress=False,
         **settings,
@@ -101,7 +89,7 @@ def swingup(level: int, episodes: int, settings: Row) -> Row:
 
 def trial(agent: str, experiment: str, setting: int, quick: bool) -> list[Row]:
     """One setting of one experiment, with a seed of its own."""
-    settings = AGENTS[agent][experiment] | {"seed": setting}
+    settings = {"algorithm": agent, "seed": setting}
     if experiment == "cartpole_swingup":
         return [swingup(setting, 2 if quick else SWINGUP_EPISODES, settings)]
     return [deep_sea(setting, "stochastic" in experiment, 100 if quick else EPISODES, settings)]

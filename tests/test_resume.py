@@ -59,6 +59,22 @@ def test_a_signalled_moved_and_resumed_run_equals_an_uninterrupted_one(whole, tm
     assert saved_steps(moved) == [600, 400]
 
 
+def test_a_signal_cuts_an_evaluation_short_and_resuming_repeats_it(tmp_path):
+    def env():  # The 130th step of an environment falls in the first evaluation, at step 200.
+        return Sampled(gymnasium.spaces.Box(0, 1, (2,)), length=None, fault=fault)
+
+    def fault(obs, reward):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return obs, reward
+
+    with pytest.raises(bdqn.InterruptedRunError, match="at step 200") as caught:
+        train(env, run_dir=tmp_path, eval_max_steps=500)
+    assert len(caught.value.run.evaluations) == 0
+    fault = None  # noqa: F811
+    run = bdqn.resume(tmp_path, env=env, progress=False)
+    assert run.evaluations[["step", "length"]].tolist() == [(200, 500), (400, 500), (600, 500)]
+
+
 def test_a_run_extended_from_mid_episode_equals_a_longer_one(whole, tmp_path):
     train(run_dir=tmp_path, num_seeds=2, total_timesteps=334)
     bdqn.resume(tmp_path, total_timesteps=600, progress=False)

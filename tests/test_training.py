@@ -97,6 +97,11 @@ def test_each_environment_follows_one_head_for_a_whole_episode():
     assert set(run.episodes["head"]) == {0, 1, 2}
 
 
+def test_an_action_out_of_range_never_reaches_envpool():
+    with pytest.raises(bdqn.BdqnError, match="acting rule must give 0 to 1"):
+        train("CartPole-v1", acting=lambda key, q, head: head + 2)
+
+
 @given(
     envs=st.integers(1, 64),
     ratio=st.sampled_from([0.1, 0.25, 1 / 3, 1, 2.5, 4, 100]),

@@ -221,8 +221,8 @@ def _is_done(folder: Directory, config: Config, may_extend: bool) -> bool:
     if refused := [name for name in changed if not (may_extend and name == "total_timesteps")]:
         differences = "; ".join(f"{k} was {stored[k]!r}, now {asked[k]!r}" for k in refused)
         raise BdqnError(
-            f"{folder.path} was started with other settings: {differences}. Repeat those, or choose "
-            "another run directory. To lengthen a run, use bdqn resume --total-timesteps."
+            f"{folder.path} was started with other settings: {differences}. Repeat those, or "
+            "choose another run directory. To lengthen a run, use bdqn resume --total-timesteps."
         )
     if changed and config.total_timesteps < summary["steps"]:
         raise BdqnError(f"The run has taken {summary['steps']:,} steps already. Ask for more.")

@@ -6,7 +6,7 @@ Each environment plays exactly one episode at a time, so short episodes are neve
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -59,6 +59,8 @@ class Evaluator:
 
     source: Source
     learner: Learner
+    signals: Sequence[int] = ()
+    """Once this holds anything, play on the host is abandoned, and the scores mean nothing."""
 
     def play(
         self, policy: Policy, seed: int, occasion: int, film: Callable[[Any], None] | None = None
@@ -152,7 +154,7 @@ class Evaluator:
                 frames, actions = self._jitted_choose(weights, frames, obs, key, time, players)
                 step = envs.step(np.asarray(actions))
                 obs, scores = step.obs, scores.after(step)
-                if not scores.running.any():
+                if self.signals or not scores.running.any():
                     break
         return scores
 

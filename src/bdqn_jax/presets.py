@@ -70,8 +70,6 @@ PRESETS: dict[str, Settings] = {
         "dueling": True,
         "n_step": 5,
         "loss": "squared",
-        "steps_per_update": 8,
-        "target_period": 100,
         "buffer_size": 500_000,
         "epsilon_start": 1.0,
         "epsilon_end": 0.02,
@@ -120,7 +118,6 @@ PRESETS: dict[str, Settings] = {
         "eval_episodes": 1,
     },
     "swingup": {
-        "algorithm": "optimistic",
         "num_envs": 1,
         "num_heads": 6,
         "hidden_sizes": (48, 48),

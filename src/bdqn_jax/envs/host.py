@@ -168,6 +168,8 @@ class Gymnasium(HostEnvs):
             raise BdqnError("The function returns one environment twice. Make a new one each call.")
         self.observation_space = self._envs[0].observation_space
         self.action_space = self._envs[0].action_space
+        spec = self._envs[0].spec
+        self.name = spec.id if spec else type(self._envs[0].unwrapped).__name__
 
     def _reset(self, rows: np.ndarray) -> Tree:
         results = [self._envs[row].reset(seed=self._seeds[row]) for row in rows]

@@ -77,6 +77,7 @@ def find(env: Env, *layers: Mapping[str, Any]) -> Source:
     if pure is None:
         described = _open(presets.resolve(*parsed, identity), make, 1, [0], render=False)
         described.close()
+        identity["env"] = described.name if make else name
     actions = spaces.actions(described.action_space)
     space = spaces.observations(described.observation_space)
     named = {key: value for layer in parsed for key, value in layer.items()}
@@ -92,6 +93,8 @@ def _suggest(name: str, backend: str, space: Space) -> dict[str, Any]:
         return {"preset": "minatar"}
     if any(field.is_image for field in jax.tree.leaves(space)):
         return {"preset": "pixels"}
+    if name.startswith(("MiniGrid-", "BabyAI-")):
+        return {"preset": "classic", "byte_scale": 8.0}  # Their bytes are small codes, not pixels.
     return {"preset": "classic"}
 
 
@@ -100,7 +103,7 @@ def _identify(env: Env, backend: str) -> tuple[str, str]:
     if isinstance(env, JaxEnv):
         return type(env).__name__, "jax"
     if callable(env):
-        return getattr(env, "__name__", "custom").strip("<>"), "gymnasium"
+        return "that your function makes", "gymnasium"  # Named once one has been made.
     if not isinstance(env, str):
         raise BdqnError(
             f"{env!r} cannot be copied for each seed and for evaluation. Pass an id, "

@@ -147,6 +147,12 @@ class _Cohort(Cohort):
 
     def _step(self, actions: np.ndarray) -> None:
         try:
+            agent = self._loop.agent
+            # envpool does not check actions, and a wrong one can crash the process.
+            if agent.learner.parts.acting and not np.isin(actions, agent.actions).all():
+                raise BdqnError(
+                    f"Your acting rule must give 0 to {len(agent.actions) - 1}. Mend it."
+                )
             if self.failure is None:
                 self._steps = [env.step(a) for env, a in zip(self._envs, actions, strict=True)]
         except BdqnError as error:

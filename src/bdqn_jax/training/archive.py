@@ -70,6 +70,8 @@ class Archive:
         """Write the settings and the summary, and start the logs unless they were restored."""
         with hosts.together():
             if hosts.is_first():
+                if self.folder.holds_run:  # An extended run is unfinished before it is longer.
+                    files.write_json(self.folder.summary_path, summary)
                 settings.write(self.folder.config_path, fleet.config)
                 files.write_json(self.folder.summary_path, summary)
                 events = map(directory.events_name, fleet.config.seeds)

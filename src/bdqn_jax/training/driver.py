@@ -39,7 +39,9 @@ class Clock:
     wall_seconds: float = 0.0
     compile_seconds: float = 0.0
     training_seconds: float = 0.0
-    """Stepping, learning and logging: all but start-up, evaluation and checkpoints."""
+    """Stepping and learning, without start-up, evaluation, logs or checkpoints."""
+    evaluation_due: bool = False
+    """Whether an evaluation belongs to this tick, and has not been completed."""
 
 
 class Driver:
@@ -67,7 +69,8 @@ class Driver:
         self.seeds = [History(seed, source) for seed in self.config.seeds]
         self.signal: int | None = None
         """The signal that ended the sitting early."""
-        self._evaluator = Evaluator(source, loop.agent.learner)
+        self._caught: list[int] = []
+        self._evaluator = Evaluator(source, loop.agent.learner, self._caught)
         self._probe = jax.jit(self._run_probe)
         self._pace, self._saved_tick, self._finished = 1, -1, False
         self._learning_seconds = 0.0
@@ -79,10 +82,16 @@ class Driver:
             f"{config.env} ({config.backend}): {config.algorithm}, preset {config.preset}, "
             f"{config.num_seeds} seed(s), {self.fleet.loop.placement.describe()}"
         )
-        with contextlib.closing(self.fleet), self.progress.showing(), signals.deferred() as caught:
+        with (
+            contextlib.closing(self.fleet),
+            self.progress.showing(),
+            signals.deferred(self._caught),
+        ):
             self._start()
+            if self.clock.evaluation_due:
+                self._announce({history.seed: {} for history in self._live})
             while not (self._over or self._paused):
-                self._chunk(caught)
+                self._chunk()
                 if not self._over and self._reaches(config.checkpoint_every):
                     self._checkpoint()
                     self._publish()
@@ -90,12 +99,13 @@ class Driver:
             # After the checkpoint, so that an extended run's logs equal those of a longer one.
             if (
                 self._over
-                and config.eval_every
                 and self._live
+                and config.eval_every
                 and not self._reaches(config.eval_every)
             ):
-                self._announce({history.seed: {} for history in self._live}, evaluate=True)
-            self._finished = self._over
+                self.clock.evaluation_due = True
+                self._announce({history.seed: {} for history in self._live})
+            self._finished = self._over and not self.clock.evaluation_due
             self._publish()
 
     def summary(self) -> dict[str, Any]:
@@ -159,7 +169,7 @@ class Driver:
         if self.archive:
             self.archive.begin(self.fleet, self.summary())
 
-    def _chunk(self, caught: list[int]) -> None:
+    def _chunk(self) -> None:
         """Advance to the next event, or for about `CHUNK_SECONDS`."""
         config, schedule, clock = self.config, self.schedule, self.clock
         began, live = time.monotonic(), self._live
@@ -185,17 +195,18 @@ class Driver:
 
         speed = ticks * config.num_envs * len(live) / seconds
         metrics = {seed: self._metrics(outcome, speed) for seed, outcome in outcomes.items()}
-        self._announce(metrics, evaluate=self._reaches(config.eval_every))
+        clock.evaluation_due = self._reaches(config.eval_every)
+        self._announce(metrics)
         scores = [h.recent_return for h in self.seeds if h.recent_return is not None]
         score = float(np.mean(scores)) if scores else None
         self.progress.update(step, config.total_timesteps, speed, len(live), score)
 
-        # The processes' clocks and signals differ, so they settle on one version of each.
-        times, signal_lists = zip(*hosts.share((seconds, caught[:1])), strict=True)
-        self.signal = next((number for numbers in signal_lists for number in numbers), None)
-        self._learning_seconds += max(times) * (end > warm)
+        seconds = max(
+            hosts.share(seconds)
+        )  # The processes' clocks differ, and their plans must not.
+        self._learning_seconds += seconds * (end > warm)
         # Ticks cost far more once learning starts, so the pace is found anew there.
-        fitting = int(CHUNK_SECONDS * ticks / max(times))
+        fitting = int(CHUNK_SECONDS * ticks / seconds)
         self._pace = 1 if end == warm else max(1, min(8 * max(ticks, self._pace // 8), fitting))
 
     def _metrics(self, outcome: Outcome, speed: float) -> dict[str, float]:
@@ -207,10 +218,21 @@ class Driver:
             metrics["ensemble/disagreement"] = float(outcome.q_taken.std(axis=1).mean())
         return metrics
 
-    def _announce(self, metrics: dict[int, dict[str, float]], evaluate: bool) -> None:
+    def _announce(self, metrics: dict[int, dict[str, float]]) -> None:
         """Log what is new and tell the callback. With an evaluation, see which seeds stop."""
         live = self._live
-        probes = self._evaluate(metrics) if evaluate else []
+        findings = self._examine_all() if self.clock.evaluation_due else {}
+        self.signal = next((n for caught in hosts.share(self._caught[:1]) for n in caught), None)
+        if self.signal is not None:
+            findings = {}  # A signal may have cut the evaluation short. Resuming repeats it.
+        self.clock.evaluation_due &= not findings
+        probes = []
+        for history in live if findings else ():
+            scores, value = findings[history.seed]
+            if scores:
+                metrics[history.seed]["eval/episodic_return"] = history.add_evaluation(scores)
+            if self.hooks.probe:
+                probes.append(history.add_probe(value))
         new = {name: [h.tables[name].take_new() for h in live] for name in tables.DTYPES}
         reports = [
             Report(h.seed, h.step, episode_metrics(episodes) | metrics[h.seed], episodes)
@@ -222,27 +244,18 @@ class Driver:
             if self.hooks.callback and hosts.is_first():
                 for report in reports:
                     self.hooks.callback(report)
-            stops = [evaluate and self._stops(history) for history in live]
+            stops = [bool(findings) and self._stops(history) for history in live]
         for history, stop in zip(live, hosts.share(stops)[0], strict=True):
             history.stopped = stop
 
-    def _evaluate(self, metrics: dict[int, dict[str, float]]) -> list[dict[str, Any]]:
-        """Evaluate and probe the live seeds, shared among the processes. Gives the probes."""
+    def _examine_all(self) -> dict[int, tuple[Any, Any]]:
+        """Each live seed's scores and probe value. The processes share out the work."""
         self._copy_policies()
         with hosts.together():
             mine = self._live[hosts.index() :: hosts.count()]
-            own = dict(
-                zip((h.seed for h in mine), self.fleet.map(self._examine, mine), strict=True)
-            )
-        findings = {seed: found for each in hosts.share(own) for seed, found in each.items()}
-        probes = []
-        for history in self._live:
-            scores, value = findings[history.seed]
-            if scores:
-                metrics[history.seed]["eval/episodic_return"] = history.add_evaluation(scores)
-            if self.hooks.probe:
-                probes.append(history.add_probe(value))
-        return probes
+            found = self.fleet.map(self._examine, mine)
+        own = {history.seed: each for history, each in zip(mine, found, strict=True)}
+        return {seed: each for theirs in hosts.share(own) for seed, each in theirs.items()}
 
     def _examine(self, history: History) -> tuple[Any, Any]:
         policy: Policy = history.policies["last"]

@@ -8,9 +8,8 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[list[int]]:
+def deferred(caught: list[int]) -> Iterator[None]:
     """Collect signals in a list. A second Ctrl-C interrupts at once."""
-    caught: list[int] = []
 
     def note(number: int, _: Any) -> None:
         if number == signal.SIGINT and number in caught:
@@ -20,7 +19,7 @@ def deferred() -> Iterator[list[int]]:
     on_main = threading.current_thread() is threading.main_thread()
     before = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if on_main}
     try:
-        yield caught
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
