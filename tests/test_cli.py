@@ -94,7 +94,9 @@ def test_bench_reports_each_figure_and_writes_a_trace(bdqn_command, tmp_path):
 
 
 def test_a_policy_checks_its_input_and_its_file(tmp_path):
-    policy = train("CartPole-v1").policy()
+    policy = (run := train("CartPole-v1")).policy()
+    with pytest.raises(bdqn.BdqnError, match="Unexpected argument 'num_episodes'"):
+        bdqn.evaluate(run, num_episodes=5)
     batch = np.random.default_rng(0).normal(size=(5, 4))
     assert policy.predict(batch).tolist() == [policy.predict(obs) for obs in batch]
     assert policy.q_values(batch).shape == (5, 3, 2)

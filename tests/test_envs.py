@@ -13,7 +13,7 @@ from bdqn_jax.envs import registry
 from bdqn_jax.envs.chain import Chain
 from bdqn_jax.envs.deep_sea import DeepSea
 from bdqn_jax.envs.swingup import CartpoleSwingup
-from tests.tasks import Sampled, train
+from tests.tasks import JaxTabular, Sampled, train
 
 KEY = jax.random.key(0)
 
@@ -197,3 +197,31 @@ def test_swingup_matches_bsuite_step_for_step(pushing):
         assert (float(reward), terminated) == (pytest.approx(expected.reward), expected.last())
         rewards.append(expected.reward)
     assert (max(rewards), time == 1_001) == (pushing, not pushing)
+
+
+class Drifting(JaxTabular):
+    def step(self, key, state, action, layout):
+        return (state[0] + 0.1, 0), 0, 0, False, False
+
+
+class Overflowing(JaxTabular):
+    observation_space = spaces.Discrete(2)
+
+
+def scaled_pixels():
+    return gymnasium.wrappers.TransformObservation(
+        Sampled(spaces.Box(0, 255, (9,), np.uint8)), lambda x: x / 255, None
+    )
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (Drifting(), "from a float"),
+        (Overflowing(), "outside its space"),
+        (scaled_pixels, "cut off its fractions"),
+    ],
+)
+def test_an_environment_that_would_be_misread_is_refused(env, message):
+    with pytest.raises(bdqn.BdqnError, match=message):
+        train(env)

@@ -126,8 +126,9 @@ def test_a_masked_head_gets_exactly_zero_gradient():
     assert not np.array_equal(layers(new.params, 0)[0][0], layers(state.params, 0)[0][0])
 
 
-def test_a_masked_row_is_inert_even_if_it_is_nonsense():
-    learner, clean = make(torso_sizes=6), random_batch()
+@pytest.mark.parametrize("settings", [{"torso_sizes": 6}, {"optimizer": "adam", "input_rate": 1}])
+def test_a_masked_row_is_inert_even_if_it_is_nonsense(settings):
+    learner, clean = make(**settings), random_batch()
     clean.mask[0] = 0
     dirty = jax.tree.map(np.copy, clean)
     dirty.obs[0] = dirty.next_obs[0] = dirty.reward[0] = dirty.discount[0] = np.nan

@@ -17,7 +17,7 @@ def made_up(finals, env="Chain-9", steps=100, finished=True, **settings):
         for seed, final in zip(config.seeds, finals, strict=True)
     ]
     empty = {name: np.zeros(0, dtype) for name, dtype in tables.DTYPES.items()}
-    summary = {"finished": finished, "seeds": [{"steps": steps}] * len(finals)}
+    summary = {"finished": finished, "steps": steps, "seeds": [{"steps": steps}] * len(finals)}
     episodes = {"episodes": np.array(rows, tables.DTYPES["episodes"])}
     return bdqn.Run(
         config, summary, **empty | episodes, probes=[], visits={}, path=None, _policy=None
@@ -47,6 +47,9 @@ def test_atari_is_normalised_by_random_and_human_scores():
 def test_runs_that_cannot_be_pooled_are_refused():
     with pytest.raises(bdqn.BdqnError, match="both have seed 1"):
         bdqn.compare(made_up([1, 2]), made_up([3], seed=1))
+    assert len(bdqn.compare(made_up([1]), made_up([2]), labels=["a", "b"])["improvement"]) == 1
+    with pytest.raises(bdqn.BdqnError, match="own acting may differ"):
+        bdqn.compare(*(made_up([1], seed=n, python_objects=("acting",)) for n in (0, 1)))
     with pytest.raises(bdqn.BdqnError, match="differ in gamma"):
         bdqn.compare(made_up([1]), made_up([3], seed=1, gamma=0.5))
 

@@ -81,6 +81,14 @@ def test_a_run_extended_from_mid_episode_equals_a_longer_one(whole, tmp_path):
     assert_same_run(tmp_path, whole)
 
 
+def test_large_arrays_are_saved_in_pieces_and_come_back_whole(whole, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "PIECE_BYTES", 2_500)
+    train(run_dir=tmp_path, num_seeds=2, total_timesteps=200)
+    assert len(list(tmp_path.glob("checkpoints/200/0.actor.replay.transitions.mask.*"))) == 2
+    bdqn.resume(tmp_path, total_timesteps=600, progress=False)
+    assert_same_run(tmp_path, whole)
+
+
 def test_a_time_limit_pauses_a_run(tmp_path):
     first = train(run_dir=tmp_path, time_limit=1e-9).summary
     second = bdqn.resume(tmp_path, progress=False).summary

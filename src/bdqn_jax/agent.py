@@ -26,8 +26,8 @@ class ActorState(NamedTuple):
     action: Int[Array, "E"]
     """The action chosen for each environment's present observation, in its own space."""
     key: Key
-    finite: Bool[Array, ""]
-    """Whether every observation so far was free of NaN and infinity."""
+    sound: Bool[Array, ""]
+    """Whether every observation so far was finite, and if it is a category, within its space."""
 
 
 class StudentState(NamedTuple):
@@ -61,7 +61,9 @@ class Agent:
     def init_actor(self, key: Key, first_obs: Tree, weights: Weights) -> ActorState:
         """A new actor, with its first actions chosen."""
         zeros = jnp.zeros(self.config.num_envs, jnp.int32)
-        actor = ActorState(self.replay.init(first_obs), zeros, zeros, key, _finite(first_obs))
+        actor = ActorState(
+            self.replay.init(first_obs), zeros, zeros, key, self._sound(first_obs).all()
+        )
         actor = self._draw_heads(actor, jnp.ones_like(zeros, bool))
         return self.act(actor, weights, self.config.epsilon_start)
 
@@ -88,7 +90,8 @@ class Agent:
         actor = actor._replace(
             replay=self.replay.add(actor.replay, actor.action, step, mask),
             key=key,
-            finite=actor.finite & _finite((step.obs, step.first_obs)),
+            sound=actor.sound
+            & (self._sound(step.first_obs) & (self._sound(step.obs) | step.terminal)).all(),
         )
         return self._draw_heads(actor, step.ended)
 
@@ -126,14 +129,14 @@ class Agent:
             return self.learner.gradients(state, batch)
 
         placement = self.placement
-        grads, inputs, (loss, *by_row) = placement.each_shard(local)(
+        grads, read, (loss, *by_row) = placement.each_shard(local)(
             (replay, placement.shard_ids()), state._replace(opt_state=None), key
         )
-        rows, inputs, by_row = placement.joined((grads.table, inputs, by_row))
+        rows, read, by_row = placement.joined((grads.table, read, by_row))
         grads = jax.tree.map(lambda each: each.mean(axis=0), grads._replace(table=None))
         if rows is not None:
             grads = grads._replace(table=rows._replace(values=rows.values / placement.shards))
-        state = self.learner.step(state, grads, inputs)
+        state = self.learner.step(state, grads, read)
         params, target = placement.replicated((state.params, state.target))
         return state._replace(params=params, target=target), Metrics(loss.mean(), *by_row)
 
@@ -142,7 +145,12 @@ class Agent:
         head = jax.random.randint(head_key, where.shape, 0, self.config.num_heads, jnp.int32)
         return actor._replace(head=jnp.where(where, head, actor.head), key=key)
 
+    def _sound(self, obs: Tree) -> Bool[Array, "E"]:
+        def check(field: spaces.Field, array: Array) -> Array:
+            values = array.reshape(len(array), -1)
+            if field.sizes:
+                values -= jnp.array([field.starts])
+                return ((values >= 0) & (values < jnp.array([field.sizes]))).all(axis=1)
+            return jnp.isfinite(values).all(axis=1)
 
-def _finite(obs: Tree) -> Bool[Array, ""]:
-    floats = [x for x in jax.tree.leaves(obs) if jnp.issubdtype(x.dtype, jnp.floating)]
-    return jnp.array([jnp.isfinite(x).all() for x in floats], bool).all()
+        return jnp.stack(jax.tree.leaves(jax.tree.map(check, self.replay.space, obs))).all(axis=0)

@@ -1,8 +1,9 @@
 """The functions that users call: train, resume, load and evaluate."""
 
 import contextlib
+import dataclasses
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bdqn_jax import spaces
@@ -25,6 +26,9 @@ from bdqn_jax.training.history import History
 from bdqn_jax.training.hooks import Hooks, Report, Snapshot
 from bdqn_jax.training.progress import Progress
 from bdqn_jax.types import Parts, Tree
+
+_INCIDENTAL = ("label", "time_limit", "checkpoint_every")
+"""Settings that change no result, and so may differ when a run is resumed."""
 
 
 class Run(Results):
@@ -56,9 +60,10 @@ def train(
     if resume and run_dir is None:
         raise BdqnError("Resuming needs to know the run. Give its run directory (--run-dir).")
     parts, plain = Parts.split(settings)
-    layers = [settings_files.read(config)] if config is not None else []
     hooks = Hooks(callback, probe, stop)
-    source = _source(env, [*layers, plain], parts, hooks)
+    with hosts.together():
+        layers = [settings_files.read(config)] if config is not None else []
+        source = _source(env, [*layers, plain], parts, hooks)
     folder = None if run_dir is None else Directory(run_dir)
     return _sit(source, parts, hooks, folder, progress, resume=resume)
 
@@ -75,17 +80,17 @@ def resume(
     **objects: Any,
 ) -> Run:
     """Continue a run, or extend it to `total_timesteps`. Pass again any Python objects it had."""
-    parts, plain = Parts.split(objects)
-    if plain:
-        raise BdqnError(f"A resumed run keeps its settings, so {', '.join(plain)} cannot be given.")
+    parts = Parts.only(objects)
     folder, hooks = Directory(run_dir), Hooks(callback, probe, stop)
     longer = {} if total_timesteps is None else {"total_timesteps": total_timesteps}
-    source = _source(env, [folder.config().as_dict(), longer], parts, hooks)
+    with hosts.together():
+        source = _source(env, [folder.config().as_dict(), longer], parts, hooks)
     return _sit(source, parts, hooks, folder, progress, resume=True, may_extend=True)
 
 
 def load_run(run_dir: PathLike, **objects: Any) -> Run:
     """Read a run directory, finished or not. Its policies need any `torso` and `head` it had."""
+    Parts.only(objects)
     return Run.load(run_dir, **objects)
 
 
@@ -103,6 +108,7 @@ def evaluate(
     **objects: Any,
 ) -> dict[str, Any]:
     """Play `episodes` fresh episodes by vote, for one seed or each, and report raw returns."""
+    Parts.only(objects)
     run = run if isinstance(run, Run) else load_run(run, **objects)
     asked = {"episodes": episodes, "per_head": per_head, "epsilon": epsilon, "max_steps": max_steps}
     changes = parse({f"eval_{name}": value for name, value in asked.items() if value is not None})
@@ -123,18 +129,29 @@ def evaluate(
         return Evaluator(source, learner).report(policies, film)
 
 
-def plot(*runs: Run | PathLike, output: PathLike | None = None) -> Any:
+def plot(*runs: Run | PathLike, output: PathLike | None = None, labels: Sequence[str] = ()) -> Any:
     """Draw runs together, save the figure if `output` is given, and return it."""
     from bdqn_jax.reports import plots
 
-    return plots.draw([run if isinstance(run, Run) else load_run(run) for run in runs], output)
+    return plots.draw(_labelled(runs, labels), output)
 
 
-def compare(*runs: Run | PathLike) -> dict[str, Any]:
+def compare(*runs: Run | PathLike, labels: Sequence[str] = ()) -> dict[str, Any]:
     """Interquartile means and probabilities of improvement, with bootstrap intervals."""
     from bdqn_jax.reports import comparison
 
-    return comparison.compare([run if isinstance(run, Run) else load_run(run) for run in runs])
+    return comparison.compare(_labelled(runs, labels))
+
+
+def _labelled(runs: Sequence[Run | PathLike], labels: Sequence[str]) -> list[Run]:
+    """The runs, read if need be, and under `labels` if those are given."""
+    loaded = [run if isinstance(run, Run) else load_run(run) for run in runs]
+    if labels and len(labels) != len(loaded):
+        raise BdqnError(f"There are {len(loaded)} runs and {len(labels)} labels. Give one each.")
+    return [
+        dataclasses.replace(run, config=dataclasses.replace(run.config, label=str(label)))
+        for run, label in zip(loaded, labels or [run.config.label for run in loaded], strict=True)
+    ]
 
 
 def _find(
@@ -203,7 +220,7 @@ def _sit(
         driver = Driver(source, parts, hooks, archive, progress)
         driver.run()
     run = _collect(driver, folder)
-    if driver.signal is not None and not run.summary["finished"]:
+    if driver.signal is not None:
         saved = folder and source.config.checkpoint_every
         raise InterruptedRunError(
             f"Stopped by {signal.Signals(driver.signal).name} at step {run.summary['steps']:,}."
@@ -217,7 +234,7 @@ def _sit(
 def _is_done(folder: Directory, config: Config, may_extend: bool) -> bool:
     """Whether the stored run already is the one asked for. It must not differ in its settings."""
     stored, summary, asked = folder.config().as_dict(), folder.summary(), config.as_dict()
-    changed = [name for name in stored if stored[name] != asked[name]]
+    changed = [name for name in stored if stored[name] != asked[name] and name not in _INCIDENTAL]
     if refused := [name for name in changed if not (may_extend and name == "total_timesteps")]:
         differences = "; ".join(f"{k} was {stored[k]!r}, now {asked[k]!r}" for k in refused)
         raise BdqnError(

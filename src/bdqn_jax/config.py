@@ -110,7 +110,10 @@ class Config:
     # Exploration
     algorithm: Literal[
         "bootstrapped", "dqn", "double-dqn", "thompson", "ensemble", "ucb", "optimistic", "random"
-    ] = _setting("bootstrapped", "A named choice of heads, mask, priors, rules and epsilon.")
+    ] = _setting(
+        "bootstrapped",
+        "A named choice of heads, mask, priors, rules and epsilon. Deep Sea's is optimistic.",
+    )
     num_heads: int = _size(10, "Q-heads in the ensemble (K).")
     mask: Literal["bernoulli", "double-or-nothing", "ones", "poisson", "exponential"] = _setting(
         "bernoulli", "Distribution of each head's weight for a transition."

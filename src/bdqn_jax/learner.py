@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from bdqn_jax import losses, masks, optimizers, spaces
 from bdqn_jax.config import Config
 from bdqn_jax.networks.ensemble import Ensemble, Params
-from bdqn_jax.optimizers import RowGradient
+from bdqn_jax.optimizers import Reading, RowGradient
 from bdqn_jax.spaces import Field, Space
 from bdqn_jax.types import Batch, Key, Metrics, Parts, Tree
 
@@ -108,11 +108,11 @@ class Learner:
         return jax.nn.standardize(prior, axis=1, epsilon=1e-20)
 
     def _update(self, state: LearnerState, batch: Batch) -> tuple[LearnerState, Metrics]:
-        grads, inputs, metrics = self.gradients(state, batch)
-        return self.step(state, grads, inputs), metrics
+        grads, read, metrics = self.gradients(state, batch)
+        return self.step(state, grads, read), metrics
 
-    def gradients(self, state: LearnerState, batch: Batch) -> tuple[Params, Tree, Metrics]:
-        """The first half of an update: the loss's gradients, the network's inputs, and metrics."""
+    def gradients(self, state: LearnerState, batch: Batch) -> tuple[Params, Reading, Metrics]:
+        """The first half of an update: the loss's gradients, what the network read, and metrics."""
         batch = self._checked(batch)
         next_value = self._next_values(state, batch.next_obs)
         offset = self._offset(state.prior, batch.obs)
@@ -135,11 +135,11 @@ class Learner:
         (grads, inputs_grad), metrics = gradient(state.params._replace(table=None), inputs)
         if self.network.looks_up:
             grads = grads._replace(table=RowGradient(self.network.rows(batch.obs), inputs_grad))
-        return grads, inputs, metrics
+        return grads, Reading(inputs, batch.mask.any(axis=1)), metrics
 
-    def step(self, state: LearnerState, grads: Params, inputs: Tree) -> LearnerState:
+    def step(self, state: LearnerState, grads: Params, read: Reading) -> LearnerState:
         """The second half: the optimiser's step, and any target copy."""
-        params, opt_state = self.optimizer.step(state.params, state.opt_state, grads, inputs)
+        params, opt_state = self.optimizer.step(state.params, state.opt_state, grads, read)
         age = (state.target_age + 1) % self.config.target_period
         target: Tree = state.target
         if target is not None:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from bdqn_jax.config import Config
 from bdqn_jax.errors import BdqnError
@@ -32,6 +32,14 @@ class RowGradient(NamedTuple):
         return self._replace(rows=first).added_to(jnp.zeros_like(self.values))[first]
 
 
+class Reading(NamedTuple):
+    """What the network read in a batch."""
+
+    inputs: Tree
+    used: Bool[Array, "B"]
+    """Whether any head weighs the row."""
+
+
 def named(config: Config) -> optax.GradientTransformation:
     """The optimiser that the settings choose."""
     rate, eps = config.learning_rate, config.optimizer_eps
@@ -53,8 +61,10 @@ class Optimizer:
         """The optimiser's first state."""
         return self._transformation.init(params)
 
-    def step(self, params: Params, state: Tree, grads: Params, inputs: Tree) -> tuple[Params, Tree]:
-        """Move against `grads`, whose table is a `RowGradient`. The network read `inputs`."""
+    def step(
+        self, params: Params, state: Tree, grads: Params, read: Reading
+    ) -> tuple[Params, Tree]:
+        """Move against `grads`, whose table is a `RowGradient`."""
         if params.table is not None:
             grads = grads._replace(table=_rows(grads).added_to(jnp.zeros_like(params.table)))
         updates, state = self._transformation.update(grads, state, params)
@@ -80,7 +90,9 @@ class RowAdam(Optimizer):
         moments = Moments(zeros, jnp.copy(zeros), idle, jnp.int32(0))
         return super().init(_without_table(params)), moments
 
-    def step(self, params: Params, state: Tree, grads: Params, inputs: Tree) -> tuple[Params, Tree]:
+    def step(
+        self, params: Params, state: Tree, grads: Params, read: Reading
+    ) -> tuple[Params, Tree]:
         """Bring the rows that were read up to date, and then move every row."""
         (b1, b2), (mean, rms, idle, count) = ADAM_DECAYS, state[1]
         rows, gradient = _rows(grads).rows, _rows(grads).whole_rows()
@@ -96,7 +108,7 @@ class RowAdam(Optimizer):
         rate = _after(grads, self.config.learning_rate * root / (1 - b1**count))
         scale = decay(b2**0.5, idle) * rms + self.config.optimizer_eps * root
         table = params.table - rate * decay(b1, idle) * mean / scale
-        rest, others = super().step(_without_table(params), state[0], _without_table(grads), None)
+        rest, others = super().step(_without_table(params), state[0], _without_table(grads), read)
         return rest._replace(table=table), (others, Moments(mean, rms, idle, jnp.asarray(count)))
 
 
@@ -110,18 +122,21 @@ class InputSteps(Optimizer):
         """The first layer needs no state."""
         return super().init(_without_first_layer(params))
 
-    def step(self, params: Params, state: Tree, grads: Params, inputs: Tree) -> tuple[Params, Tree]:
+    def step(
+        self, params: Params, state: Tree, grads: Params, read: Reading
+    ) -> tuple[Params, Tree]:
         """The other layers follow the usual optimiser."""
         others = _without_first_layer(params), state, _without_first_layer(grads)
-        rest, state = super().step(*others, None)
+        rest, state = super().step(*others, read)
         rate = _after(grads, self.config.input_rate)
         if params.table is not None:
             rows = _rows(grads)
-            use = (rows.rows[:, None] == rows.rows[None]).mean(axis=1)
-            steps = jax.vmap(jnp.multiply)(rows.values, -rate / use)
+            use = ((rows.rows[:, None] == rows.rows[None]) & read.used[None]).mean(axis=1)
+            steps = jax.vmap(jnp.multiply)(rows.values, jnp.where(use > 0, -rate / use, 0))
             return rest._replace(table=rows._replace(values=steps).added_to(params.table)), state
         # Weighted by each example's size, so that inputs which move together do not overshoot.
-        use = (jnp.abs(inputs) * jnp.abs(inputs).sum(axis=1, keepdims=True)).mean(axis=0)
+        sizes = jnp.abs(read.inputs) * read.used[:, None]
+        use = (sizes * sizes.sum(axis=1, keepdims=True)).mean(axis=0)
         kernel = params.heads.kernel - grads.heads.kernel * jnp.where(use > 0, rate / use, 0)
         return rest._replace(heads=rest.heads._replace(kernel=kernel)), state
 

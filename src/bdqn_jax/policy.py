@@ -139,7 +139,7 @@ def load_policy(
     stored, header = arrays.read(path)
     if "modules" not in header:
         raise BdqnError(f"{path} is no policy. Give a run directory, or a file in its policies.")
-    parts = Parts.split(objects)[0]
+    parts = Parts.only(objects)
     if missing := [name for name in header["modules"] if name not in parts.names]:
         raise BdqnError(
             f"This policy was built with your own {' and '.join(missing)}. Load it in Python, "

@@ -194,10 +194,9 @@ def resolve(*layers: Mapping[str, Any], suggested: Mapping[str, Any] | None = No
     for layer in parsed:
         if layer.get("algorithm", settings["algorithm"]) != settings["algorithm"]:
             settings |= {key: base[key] for key in ALGORITHMS[settings["algorithm"]]}
-        settings |= ALGORITHMS.get(layer.get("algorithm", ""), {})
-        if settings["acting"] == "optimistic":
-            settings["prior_scale"] = settings["prior_scale"] or 1.0
-        settings |= layer
+        settings |= ALGORITHMS.get(layer.get("algorithm", ""), {}) | layer
+    if settings["acting"] == "optimistic" and not any("prior_scale" in layer for layer in parsed):
+        settings["prior_scale"] = settings["prior_scale"] or 1.0
     settings.update(preset=name, env_args=env_args(*parsed))
     config = Config(**settings)
     return dataclasses.replace(

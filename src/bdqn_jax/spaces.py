@@ -122,13 +122,7 @@ def example(space: Space) -> Tree:
 def conform(space: Space, obs: Tree, xp: Any = np) -> Tree:
     """An observation as arrays of the space's dtypes, without what the space leaves out."""
     if isinstance(space, Field):
-        try:
-            return xp.asarray(obs, space.dtype)
-        except (ValueError, TypeError) as error:
-            raise BdqnError(
-                f"An observation must be an array of shape {space.shape}: {error} "
-                "Note that gymnasium's reset() returns (observation, info)."
-            ) from None
+        return _array(space, obs, xp)
     if isinstance(space, dict):
         if not isinstance(obs, Mapping) or not space.keys() <= obs.keys():
             raise BdqnError(f"An observation must be a dictionary with the keys {list(space)}.")
@@ -136,6 +130,26 @@ def conform(space: Space, obs: Tree, xp: Any = np) -> Tree:
     if len(obs) != len(space):
         raise BdqnError(f"An observation must be a tuple of {len(space)} parts, not {len(obs)}.")
     return tuple(conform(part, item, xp) for part, item in zip(space, obs, strict=True))
+
+
+def _array(field: Field, obs: Any, xp: Any) -> Any:
+    try:
+        given = xp.asarray(obs)
+        array = given if given.dtype == field.dtype else given.astype(field.dtype)
+    except (ValueError, TypeError) as error:
+        raise BdqnError(
+            f"An observation must be an array of shape {field.shape}: {error} "
+            "Note that gymnasium's reset() returns (observation, info)."
+        ) from None
+    if given.dtype.kind == "f" and array.dtype.kind in "iu":
+        # Traced values cannot be looked at. Of those, only bits are plausibly kept as floats.
+        lossy = (given != array).any() if xp is np else field.dtype != "int8"
+        if lossy:
+            raise BdqnError(
+                f"An observation holds {given.dtype}, but its space says {field.dtype}, which "
+                "would cut off its fractions. Give unscaled integers, or a float space."
+            )
+    return array
 
 
 def to_json(space: Space) -> Any:

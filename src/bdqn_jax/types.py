@@ -12,6 +12,8 @@ import flax.linen as nn
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from bdqn_jax.errors import BdqnError
+
 Key: TypeAlias = PRNGKeyArray
 Tree: TypeAlias = Any
 """A pytree of arrays: parameters, a state, or an observation in its space's structure."""
@@ -83,6 +85,17 @@ class Parts:
         names = {field.name for field in dataclasses.fields(cls)}
         objects = {k: v for k, v in arguments.items() if k in names and not isinstance(v, str)}
         return cls(**objects), {k: v for k, v in arguments.items() if k not in objects}
+
+    @classmethod
+    def only(cls, arguments: dict[str, Any]) -> "Parts":
+        """Keyword arguments among which no plain setting may be."""
+        parts, plain = cls.split(arguments)
+        if plain:
+            raise BdqnError(
+                f"Unexpected argument {next(iter(plain))!r}. A stored run keeps its settings, and "
+                "takes only the Python objects that it was built with."
+            )
+        return parts
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -93,7 +93,12 @@ def _checked(names: tuple[str, ...], seconds: Any, scaling: bool) -> float:
 
 def _measure(workload: Workload, settings: Row, seconds: float) -> tuple[Row, Learner]:
     if workload.env:
-        return _training(workload.env, workload.settings | _ENDLESS | settings, seconds)
+        # Several processes cannot leave devices idle, so each device gets seeds of its own.
+        seeds = workload.settings.get("num_seeds", 1) * (
+            jax.device_count() if hosts.count() > 1 else 1
+        )
+        spread = {} if settings.get("parallel") == "data" else {"num_seeds": seeds}
+        return _training(workload.env, workload.settings | _ENDLESS | spread | settings, seconds)
     source = _noise(workload, settings | {"num_envs": jax.device_count()})
     return _updates(source, Placement.choose(source.config), seconds)
 
@@ -105,7 +110,7 @@ def _training(env: str, settings: Row, seconds: float) -> tuple[Row, Learner]:
     def mark(report: Any) -> None:
         marks[report.step] = time.perf_counter()
 
-    run = api.train(env, progress=False, callback=mark, time_limit=seconds, **settings)
+    run = api.train(env, progress=False, callback=mark, **settings | {"time_limit": seconds})
     config, marks = run.config, hosts.share(marks)[0]
     steps = [step for step in marks if step >= config.learning_starts - config.num_envs + 1]
     if len(steps) < 2:

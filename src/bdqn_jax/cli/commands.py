@@ -21,6 +21,7 @@ def run(arguments: dict[str, Any]) -> None:
     """Carry out a parsed command line."""
     command, as_json = arguments.pop("command"), arguments.pop("json", False)
     _cache_compilations()
+    sys.path.append(os.getcwd())  # So that my_module:MyEnv-v0 can name a file that lies here.
     processes = [
         arguments.pop(name, None) for name in ("coordinator", "num_processes", "process_id")
     ]

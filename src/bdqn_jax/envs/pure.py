@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from bdqn_jax import spaces
 from bdqn_jax.config import Config
+from bdqn_jax.errors import BdqnError
 from bdqn_jax.types import Key, Step, Tree
 
 
@@ -123,8 +124,20 @@ class Batched:
             ended |= running.elapsed >= self.config.max_episode_steps
         fresh, first_obs = self._reset(keys[2], layout)
         fresh = fresh._replace(tally=running.tally + self.env.tally(state))
+        jax.tree.map(_require_floats_from_the_start, fresh.state, state)
         running = jax.tree.map(
             lambda new, old: jnp.where(ended, new, old).astype(new.dtype), fresh, running
         )
         obs = spaces.conform(self.space, obs, jnp)
         return running, Step(obs, jnp.asarray(reward, jnp.float32), terminal, ended, first_obs)
+
+
+def _require_floats_from_the_start(first: Array, later: ArrayLike) -> None:
+    """A state keeps the dtype that `reset` gave it, which would cut fractions off."""
+    if jnp.issubdtype(jnp.result_type(later), jnp.inexact) > jnp.issubdtype(
+        first.dtype, jnp.inexact
+    ):
+        raise BdqnError(
+            f"The environment's reset gives a state of {first.dtype} where its step gives floats. "
+            "Start that part from a float, such as 0.0."
+        )

@@ -17,6 +17,11 @@ def compare(runs: Sequence[Results]) -> dict[str, Any]:
     """Scores by task, over all tasks and between labels, with notes on what limits them."""
     pooled = groups.pooled(runs)
     notes = [f"{groups.name(run)} is unfinished." for run in runs if not run.summary["finished"]]
+    notes += [
+        f"{groups.name(run)} stopped seeds early. Each keeps the score that it had then."
+        for run in runs
+        if any(seed["steps"] < run.summary["steps"] for seed in run.summary["seeds"])
+    ]
     rows: list[dict[str, Any]] = []
     normalised: dict[str, dict[str, np.ndarray]] = {group.label: {} for group in pooled}
     for task in dict.fromkeys(group.task for group in pooled):

@@ -82,18 +82,26 @@ def name(run: Results) -> str:
 
 
 def _last_step(run: Results, seed: int) -> int:
-    """A live or killed run's episodes go further than its summary."""
+    """A stopped seed keeps its last score. A live run's episodes go further than its summary."""
+    if run.summary["finished"]:
+        return run.summary["steps"]
     logged = run.episodes["step"][run.episodes["seed"] == seed].max(initial=0)
     return max(int(logged), run.summary["seeds"][seed - run.config.seed]["steps"])
 
 
 def _require_poolable(first: Results, second: Results) -> None:
     both = f"{name(first)} and {name(second)} share a task and the label {first.label!r}"
-    mend = "Give one another label, with --label or in its config.toml"
+    mend = "Give one another label: in its config.toml, or with labels= in Python"
     if repeated := sorted(set(first.config.seeds) & set(second.config.seeds)):
         raise BdqnError(
             f"{both}, and both have seed {repeated[0]}, which would count twice. "
             f"{mend}, or leave one out."
+        )
+    own = set(first.config.python_objects) - {"probe", "stop"}
+    if own and not (first.config.label and second.config.label):
+        raise BdqnError(
+            f"{both}, but their own {' and '.join(sorted(own))} may differ. "
+            "Label both: alike to pool them, or else apart."
         )
     ours, theirs = first.config.as_dict(), second.config.as_dict()
     differing = [n for n in ours if ours[n] != theirs[n] and n not in _FREE and n[:5] != "eval_"]

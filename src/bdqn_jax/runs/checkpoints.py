@@ -4,15 +4,17 @@ Each holds the devices' state (Orbax), the caller's own files, and checkpoint.js
 the size of every file so that a truncated one is noticed before anything is loaded.
 """
 
-import contextlib
 import errno
+import functools
+import math
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bdqn_jax.errors import BdqnError, file_errors
@@ -21,8 +23,8 @@ from bdqn_jax.sharding import hosts
 from bdqn_jax.types import Tree
 
 KEPT = 2
-CHUNK_BYTES = 2**26
-"""Large arrays are stored in pieces, so that writing one never holds a second copy of it."""
+PIECE_BYTES, CHUNK_BYTES = 2**28, 2**22
+"""A larger array is saved and restored a piece at a time, so that it is never held twice."""
 
 
 class DamagedCheckpointError(BdqnError):
@@ -48,8 +50,12 @@ class Checkpoints:
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
         try:
-            with file_errors(f"write a checkpoint in {self.root}"), _as_os_errors():
-                _write_state(partial / "state", _stored(state))
+            with file_errors(f"write a checkpoint in {self.root}"):
+                try:
+                    _write_state(partial, state)
+                except ValueError as error:
+                    _raise_system_error(error)
+                    raise
             with hosts.together(), file_errors(f"write a checkpoint in {self.root}"):
                 if hosts.is_first():
                     record = fill(partial) | {"files": _sizes(partial)}
@@ -61,6 +67,11 @@ class Checkpoints:
         finally:
             if hosts.is_first():
                 shutil.rmtree(partial, ignore_errors=True)
+
+    def set_aside(self, path: Path) -> None:
+        """Keep a checkpoint that could not be read, under a name that is never loaded."""
+        shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+        path.rename(aside)
 
     def remove(self, path: Path) -> None:
         """Delete a checkpoint, so that no half of it is ever seen under its name."""
@@ -87,33 +98,52 @@ def record(path: Path) -> dict[str, Any]:
 
 def restore(path: Path, shapes: Tree) -> Tree:
     """The saved state, with the shardings of `shapes`."""
-    import orbax.checkpoint as ocp
-
-    wanted = _stored(shapes)
-    try:
-        with ocp.Checkpointer(ocp.StandardCheckpointHandler(restore_concurrent_gb=None)) as reader:
-            tree = reader.metadata(path / "state").item_metadata.tree
-            found = {name: tuple(item.shape) for name, item in tree.items()}
-            if difference := arrays.mismatch({k: v.shape for k, v in wanted.items()}, found):
-                raise BdqnError(
-                    f"The checkpoint does not fit this run: {difference}. Restore config.toml, "
-                    "and pass the same Python objects as before."
-                )
-            loaded = reader.restore(path / "state", args=ocp.args.StandardRestore(wanted))
-    except BdqnError:
-        raise
-    except Exception as error:  # Orbax raises Exception itself when an array cannot be read.
-        reason = str(error.__cause__ or error).splitlines()[0][:200]
-        raise DamagedCheckpointError(f"The checkpoint {path} is damaged: {reason}") from error
-    empty = {
-        name: jax.device_put(np.zeros(array.shape, array.dtype), array.sharding)
-        for name, array in arrays.flatten(shapes).items()
-        if not array.size
-    }
-    return arrays.unflatten(shapes, loaded | empty)
+    leaves = arrays.flatten(shapes)
+    state = _read(path / "state", {name: x for name, x in leaves.items() if _is_whole(x)})
+    for name, like in leaves.items():
+        if not _is_whole(like):
+            zeros = functools.partial(jnp.zeros, like.shape, like.dtype)
+            state[name] = jax.jit(zeros, out_shardings=like.sharding)()
+            axis, size, starts = _pieces(like)
+            shape = (*like.shape[:axis], size, *like.shape[axis + 1 :])
+            wanted = {name: jax.ShapeDtypeStruct(shape, like.dtype, sharding=like.sharding)}
+            for start in starts:
+                piece = _read(path / f"{name}.{start}", wanted)[name]
+                state[name] = jax.block_until_ready(_paste(state[name], piece, start, axis))
+    return arrays.unflatten(shapes, state)
 
 
-def _write_state(path: Path, state: dict[str, jax.Array]) -> None:
+def _write_state(path: Path, state: Tree) -> None:
+    leaves = arrays.flatten(state)
+    _write(path / "state", {name: array for name, array in leaves.items() if _is_whole(array)})
+    for name, array in leaves.items():
+        if not _is_whole(array):
+            axis, size, starts = _pieces(array)
+            for start in starts:
+                _write(path / f"{name}.{start}", {name: _cut(array, start, size, axis)})
+
+
+def _is_whole(array: Any) -> bool:
+    """Whether Orbax is given this array as it is. It refuses one without elements."""
+    return 0 < _bytes_per_device(array) <= PIECE_BYTES
+
+
+def _bytes_per_device(array: Any) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
+def _pieces(array: Any) -> tuple[int, int, range]:
+    """The axis, length and starts of an array's pieces. The last may overlap the one before."""
+    axis, count = int(np.argmax(array.shape)), -(-_bytes_per_device(array) // PIECE_BYTES)
+    size = -(-array.shape[axis] // count) if count else 1
+    return axis, size, range(0, array.shape[axis] if count else 0, size)
+
+
+_cut = jax.jit(jax.lax.dynamic_slice_in_dim, static_argnums=(2, 3))
+_paste = jax.jit(jax.lax.dynamic_update_slice_in_dim, static_argnums=3, donate_argnums=0)
+
+
+def _write(path: Path, state: dict[str, jax.Array]) -> None:
     import orbax.checkpoint as ocp
 
     options = dict.fromkeys(state, ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES))
@@ -121,9 +151,29 @@ def _write_state(path: Path, state: dict[str, jax.Array]) -> None:
         writer.save(path, args=ocp.args.StandardSave(state, save_args=options))
 
 
-def _stored(state: Tree) -> dict[str, Any]:
-    """Orbax refuses arrays without elements."""
-    return {name: array for name, array in arrays.flatten(state).items() if array.size}
+def _read(path: Path, wanted: dict[str, Any]) -> dict[str, jax.Array]:
+    import orbax.checkpoint as ocp
+
+    try:
+        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as reader:
+            tree = reader.metadata(path).item_metadata.tree if path.exists() else {}
+            found = {name: tuple(item.shape) for name, item in tree.items()}
+            if difference := arrays.mismatch({k: v.shape for k, v in wanted.items()}, found):
+                raise BdqnError(
+                    f"The checkpoint does not fit this run: {difference}. Restore config.toml, "
+                    "and pass the same Python objects as before."
+                )
+            return reader.restore(path, args=ocp.args.StandardRestore(wanted))
+    except (BdqnError, MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # Orbax raises Exception itself when an array cannot be read.
+        cause = error.__cause__ or error
+        with file_errors(f"read {path}"):
+            _raise_system_error(cause)
+        reason = f"{cause}\n".splitlines()[0][:200]
+        raise DamagedCheckpointError(
+            f"The checkpoint {path.parent} is damaged: {reason}"
+        ) from error
 
 
 def _sizes(folder: Path) -> dict[str, int]:
@@ -131,13 +181,8 @@ def _sizes(folder: Path) -> dict[str, int]:
     return {path.relative_to(folder).as_posix(): path.stat().st_size for path in found}
 
 
-@contextlib.contextmanager
-def _as_os_errors() -> Iterator[None]:
+def _raise_system_error(error: BaseException) -> None:
     """Orbax's storage layer reports the system's errors as ValueErrors that quote them."""
-    try:
-        yield
-    except ValueError as error:
-        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO):
-            if os.strerror(code) in str(error):
-                raise OSError(code, os.strerror(code)) from error
-        raise
+    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO):
+        if os.strerror(code) in str(error):
+            raise OSError(code, os.strerror(code)) from error

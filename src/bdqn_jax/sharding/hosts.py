@@ -46,6 +46,7 @@ def connect(
             cluster_detection_method=None if detect else "deactivate",
             coordinator_bind_address=None if detect else coordinator,
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+            shutdown_timeout_seconds=2 * HEARTBEAT_SECONDS,
         )
     except (ValueError, RuntimeError) as error:
         raise BdqnError(

@@ -140,7 +140,7 @@ class Archive:
                 if hosts.is_first():
                     self.folder.roll_back(record["logs"])
                     for damaged in found[:number]:
-                        self._checkpoints.remove(damaged)
+                        self._checkpoints.set_aside(damaged)
             with hosts.together():
                 logged, probes = (
                     tables.read_all(self.folder.path),

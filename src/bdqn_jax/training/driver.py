@@ -82,6 +82,10 @@ class Driver:
             f"{config.env} ({config.backend}): {config.algorithm}, preset {config.preset}, "
             f"{config.num_seeds} seed(s), {self.fleet.loop.placement.describe()}"
         )
+        if not self.schedule.updates_by(self.schedule.last_tick):
+            self.progress.say(
+                f"It ends before any update: learning_starts is {config.learning_starts:,}."
+            )
         with (
             contextlib.closing(self.fleet),
             self.progress.showing(),
@@ -95,6 +99,7 @@ class Driver:
                 if not self._over and self._reaches(config.checkpoint_every):
                     self._checkpoint()
                     self._publish()
+                    self._share_signal()
             self._checkpoint()
             # After the checkpoint, so that an extended run's logs equal those of a longer one.
             if (
@@ -107,6 +112,7 @@ class Driver:
                 self._announce({history.seed: {} for history in self._live})
             self._finished = self._over and not self.clock.evaluation_due
             self._publish()
+            self._share_signal()
 
     def summary(self) -> dict[str, Any]:
         """The contents of summary.json."""
@@ -149,6 +155,9 @@ class Driver:
     @property
     def _paused(self) -> bool:
         return self.signal is not None or 0 < self.config.time_limit <= self._learning_seconds
+
+    def _share_signal(self) -> None:
+        self.signal = next((n for caught in hosts.share(self._caught[:1]) for n in caught), None)
 
     def _reaches(self, period: int) -> bool:
         return self.schedule.is_multiple(self.clock.tick, period)
@@ -222,7 +231,7 @@ class Driver:
         """Log what is new and tell the callback. With an evaluation, see which seeds stop."""
         live = self._live
         findings = self._examine_all() if self.clock.evaluation_due else {}
-        self.signal = next((n for caught in hosts.share(self._caught[:1]) for n in caught), None)
+        self._share_signal()
         if self.signal is not None:
             findings = {}  # A signal may have cut the evaluation short. Resuming repeats it.
         self.clock.evaluation_due &= not findings

@@ -66,7 +66,7 @@ class Fleet:
         def run(cohort: Cohort) -> tuple[Trace, Tree]:
             trace, (student, actor, world, _) = cohort.advance(plan), cohort.state
             tally = world.running.tally if world else None
-            return trace, fetch((student.loss, student.q_taken, actor.finite, tally))
+            return trace, fetch((student.loss, student.q_taken, actor.sound, tally))
 
         chosen = self._with(live)
         results = self.map(run, chosen.values())
@@ -75,7 +75,7 @@ class Fleet:
                 if cohort.failure:
                     raise cohort.failure
         outcomes = {}
-        for seeds, (local, (loss, q_taken, finite, tally)) in zip(chosen, results, strict=True):
+        for seeds, (local, (loss, q_taken, sound, tally)) in zip(chosen, results, strict=True):
             trace = jax.tree.map(self._by_seed, *hosts.share(local))
             for row, seed in enumerate(seeds):
                 if seed in live:
@@ -83,7 +83,7 @@ class Fleet:
                     outcomes[seed] = Outcome(
                         _row(trace, row), float(loss[row]), q_taken[row], total
                     )
-                    self._check(outcomes[seed], finite[row].all(), f"seed {seed} by step {step:,}")
+                    self._check(outcomes[seed], sound[row].all(), f"seed {seed} by step {step:,}")
         return outcomes
 
     def policies(self, live: set[int]) -> dict[int, Policy]:
@@ -114,13 +114,15 @@ class Fleet:
         by_shard = actors.reshape(seeds, -1, *actors.shape[1:])
         return by_shard.swapaxes(1, 2).reshape(seeds, ticks, -1)
 
-    def _check(self, outcome: Outcome, finite_obs: bool, where: str) -> None:
-        finite = {"reward": np.isfinite(outcome.trace.reward).all(), "observation": finite_obs}
-        for what, is_finite in finite.items():
-            if not is_finite:
+    def _check(self, outcome: Outcome, sound_obs: bool, where: str) -> None:
+        faults = {
+            "a NaN or infinite reward": not np.isfinite(outcome.trace.reward).all(),
+            "a NaN or infinite observation, or a category outside its space": not sound_obs,
+        }
+        for fault, happened in faults.items():
+            if happened:
                 raise BdqnError(
-                    f"The environment {self.config.env} gave a NaN or infinite {what}, in {where}. "
-                    "Mend the environment."
+                    f"The environment {self.config.env} gave {fault}, in {where}. Mend it."
                 )
         if not np.isfinite(outcome.loss):
             raise _diverged(where)
