@@ -28,9 +28,10 @@ lint: $(VENV)/.developed
 docs: $(VENV)/.installed
 	$(BIN)/python docs/settings_page.py > docs/settings.md
 
+# rlax brings tfp-nightly, whose old releases are deleted, so it stays unpinned.
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --upgrade --python-version 3.11 --extra dev --extra gymnax \
-		--no-header --no-annotate --output-file constraints.txt pyproject.toml
+		--no-emit-package tfp-nightly --no-header --no-annotate -o constraints.txt pyproject.toml
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -59,12 +59,12 @@ def solve(variant: str, size: int, seeds: int) -> list[Row]:
 
 
 def main() -> None:
-    """Ten seeds at each size, and five for each ablation."""
+    """Ten seeds at each size, and four for each ablation."""
     study = Study("deep_sea", __doc__)
     whole, *ablated = ABLATIONS
     cases = [{"variant": whole, "size": size, "seeds": 10} for size in RECORD]
-    cases += [{"variant": name, "size": ABLATED_SIZE, "seeds": 5} for name in ablated]
-    rows = study.run(solve, [cases[0] | {"seeds": 2}] if study.quick else cases)
+    cases += [{"variant": name, "size": ABLATED_SIZE, "seeds": 4} for name in ablated]
+    rows = study.run(solve, [cases[1] | {"seeds": 2}] if study.quick else cases)
 
     figure, (scaling, ablation) = panels(2)
     sizes = distinct(rows, "size", variant=whole)

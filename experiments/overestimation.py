@@ -66,7 +66,7 @@ def bias(rule: str, steps: int, seeds: int) -> list[Row]:
 def main() -> None:
     """The same random data and network under each rule."""
     study = Study("overestimation", __doc__)
-    cases = [{"rule": rule, "steps": 32_000, "seeds": 10} for rule in RULES]
+    cases = [{"rule": rule, "steps": 32_000, "seeds": 8} for rule in RULES]
     rows = study.run(bias, [cases[-1] | {"steps": 640, "seeds": 2}] if study.quick else cases)
 
     answer, (figure, [axes]) = [], panels(1)

@@ -99,7 +99,7 @@ def main() -> None:
         print("--quick installs no peers, and only times this library.", file=sys.stderr)
         cases = [{"workload": "cartpole-envpool", "rounds": 1, "seconds": 0.5, "peers": False}]
     else:
-        plan = {"rounds": 3, "seconds": 3, "peers": True}
+        plan = {"rounds": 3, "seconds": 2, "peers": True}
         cases = [{"workload": name} | plan for name in study.arguments.workloads]
     rows = study.run(race, cases)
 

@@ -127,7 +127,7 @@ def main() -> None:
     """Neural and tabular agents, on the same measure."""
     study = Study("stochastic_chain", __doc__)
     agents = ["bootstrapped", *TABULAR] if study.quick else [*NEURAL, *TABULAR]
-    size = {"episodes": 50, "seeds": 2} if study.quick else {"episodes": 1_000, "seeds": 10}
+    size = {"episodes": 50, "seeds": 2} if study.quick else {"episodes": 1_000, "seeds": 8}
     rows = study.run(regret, [{"agent": agent} | size for agent in agents])
 
     answer, (figure, [axes]) = [], panels(1)

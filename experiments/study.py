@@ -158,7 +158,7 @@ def variants_on_tasks(
             task, algorithm="bootstrapped", num_seeds=seeds, **variants[variant]
         )
 
-    cases = [{"variant": name, "task": task, "seeds": 6} for task in tasks for name in variants]
+    cases = [{"variant": name, "task": task, "seeds": 4} for task in tasks for name in variants]
     rows = study.run(solve, [cases[0] | {"seeds": 2}] if study.quick else cases)
     answer: list[Row] = [{"variant": name} for name in distinct(rows, "variant")]
     figure, axes = panels(len(tasks) + spare)
