@@ -23,6 +23,19 @@ ALGORITHMS: dict[str, Settings] = {
     "random": _ONE_HEAD | {"epsilon_start": 1.0, "epsilon_end": 1.0},
 }
 
+_CLASSIC: Settings = {
+    "num_envs": 16,
+    "hidden_sizes": (64, 32),
+    "dueling": True,
+    "n_step": 5,
+    "loss": "squared",
+    "buffer_size": 500_000,
+    "epsilon_start": 1.0,
+    "epsilon_end": 0.02,
+    "epsilon_steps": 20_000,
+    "eval_every": 20_000,
+}
+
 _ATARI: Settings = {
     "frame_stack": 4,
     "sticky_actions": 0.0,
@@ -64,18 +77,9 @@ _PIXELS: Settings = {
 }
 
 PRESETS: dict[str, Settings] = {
-    "classic": {
-        "num_envs": 16,
-        "hidden_sizes": (64, 32),
-        "dueling": True,
-        "n_step": 5,
-        "loss": "squared",
-        "buffer_size": 500_000,
-        "epsilon_start": 1.0,
-        "epsilon_end": 0.02,
-        "epsilon_steps": 20_000,
-        "eval_every": 20_000,
-    },
+    "classic": _CLASSIC,
+    # Among few states, the random actions inside a long return cost more than its speed gains.
+    "discrete": _CLASSIC | {"n_step": 1},
     "chain": {
         "num_envs": 1,
         "num_heads": 20,

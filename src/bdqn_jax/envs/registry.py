@@ -93,6 +93,8 @@ def _suggest(name: str, backend: str, space: Space) -> dict[str, Any]:
         return {"preset": "minatar"}
     if any(field.is_image for field in jax.tree.leaves(space)):
         return {"preset": "pixels"}
+    if all(field.sizes for field in jax.tree.leaves(space)):
+        return {"preset": "discrete"}
     if name.startswith(("MiniGrid-", "BabyAI-")):
         return {"preset": "classic", "byte_scale": 8.0}  # Their bytes are small codes, not pixels.
     return {"preset": "classic"}

@@ -58,6 +58,8 @@ class Checkpoints:
                     raise
             with hosts.together(), file_errors(f"write a checkpoint in {self.root}"):
                 if hosts.is_first():
+                    for marker in partial.glob("*/commit_success.txt"):
+                        marker.write_bytes(b"")  # Orbax puts the absolute path in it.
                     record = fill(partial) | {"files": _sizes(partial)}
                     files.write_json(partial / "checkpoint.json", record)
                     self.remove(final)
