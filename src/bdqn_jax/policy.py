@@ -32,7 +32,7 @@ class Policy:
     def predict(self, obs: Tree) -> Any:
         """The action for one observation (an int) or for a batch, in the environment's space."""
         action = self._run("vote", obs)
-        if (action == _NO_ACTION).any():
+        if _NO_ACTION in action.flat:
             raise BdqnError(
                 "The Q-values are not finite. Check that the observation has no NaN, "
                 "and lies in the environment's observation space."
@@ -56,13 +56,13 @@ class Policy:
         arrays.write(files.local_path(path), arrays.flatten(stored), header)
 
     @functools.cached_property
-    def _on_device(self) -> Weights:
-        return jax.device_put(self.weights)
+    def _on_device(self) -> list[jax.Array]:
+        return jax.device_put(jax.tree.leaves(self.weights))
 
     def _exact(self, obs: Tree) -> np.ndarray:
         """Q-values that agree across devices. The weights are not kept on the device for this."""
         with jax.default_matmul_precision("highest"):
-            return np.asarray(_functions(self.learner)["q"](self.weights, obs))
+            return np.asarray(_functions(self.learner)["q"](jax.tree.leaves(self.weights), obs))
 
     def _run(self, name: str, obs: Tree) -> np.ndarray:
         obs = spaces.conform(self.learner.space, obs)
@@ -86,7 +86,8 @@ def _functions(learner: Learner) -> dict[str, Any]:
     if learner not in _FUNCTIONS:
         ref = weakref.proxy(learner)
 
-        def q(weights: Weights, obs: Tree) -> jax.Array:
+        def q(leaves: list[jax.Array], obs: Tree) -> jax.Array:  # A list is quick to dispatch.
+            weights = jax.tree.unflatten(jax.tree.structure(ref.weight_shapes), leaves)
             if jax.tree.leaves(obs)[0].ndim > len(jax.tree.leaves(ref.space)[0].shape):
                 return ref.q_values(weights, obs)
             return ref.q_values(weights, jax.tree.map(lambda x: x[None], obs))[0]
