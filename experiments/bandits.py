@@ -139,7 +139,9 @@ def main() -> None:
         panel.set(
             title=f"{ARMS} {kind} arms", xlabel="pulls", ylabel="cumulative regret", yscale="log"
         )
-    axes[0].legend(frameon=False)
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), frameon=False, ncols=4, loc="outside lower center"
+    )
     study.finish([row for row in rows if row["pull"] == size["pulls"]], figure, answer)
 
 

@@ -111,10 +111,11 @@ def example(space: Space) -> Tree:
     """An arbitrary observation that is not blank."""
 
     def fill(field: Field) -> np.ndarray:
-        count: Any = np.arange(1, 1 + math.prod(field.shape))
-        if field.sizes:
-            count = count % field.sizes + field.starts
-        return (count if field.sizes else count * 0.37 % 2).reshape(field.shape).astype(field.dtype)
+        count = np.arange(1, 1 + math.prod(field.shape))
+        values: Any = (
+            np.mod(count, field.sizes) + np.array(field.starts) if field.sizes else count * 0.37 % 2
+        )
+        return values.reshape(field.shape).astype(field.dtype)
 
     return jax.tree.map(fill, space)
 

@@ -110,7 +110,8 @@ def _training(env: str, settings: Row, seconds: float) -> tuple[Row, Learner]:
     def mark(report: Any) -> None:
         marks[report.step] = time.perf_counter()
 
-    run = api.train(env, progress=False, callback=mark, **settings | {"time_limit": seconds})
+    settings = {**settings, "time_limit": seconds}
+    run = api.train(env, progress=False, callback=mark, **settings)
     config, marks = run.config, hosts.share(marks)[0]
     steps = [step for step in marks if step >= config.learning_starts - config.num_envs + 1]
     if len(steps) < 2:

@@ -134,7 +134,7 @@ class Envpool(HostEnvs):
     def render(self) -> np.ndarray:
         """A picture of the first environment."""
         with blamed(self.config.env):
-            return self._pool.render()[0]
+            return np.asarray(self._pool.render())[0]
 
     def close(self) -> None:
         """Release the environments."""
