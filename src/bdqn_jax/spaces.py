@@ -111,7 +111,7 @@ def example(space: Space) -> Tree:
     """An arbitrary observation that is not blank."""
 
     def fill(field: Field) -> np.ndarray:
-        count = np.arange(1, 1 + math.prod(field.shape))
+        count = np.array(range(1, 1 + math.prod(field.shape)))
         values: Any = (
             np.mod(count, field.sizes) + np.array(field.starts) if field.sizes else count * 0.37 % 2
         )
