@@ -89,7 +89,7 @@ def _numeric(space: gymnasium.Space[Any]) -> bool:
 def actions(space: gymnasium.Space[Any]) -> range:
     """The actions of a gymnasium space, which must be `Discrete`."""
     if isinstance(space, gymnasium.spaces.Discrete):
-        return range(int(space.start), int(space.start + space.n))
+        return range(int(space.start), int(space.start) + int(space.n))
     kind = "continuous" if isinstance(space, gymnasium.spaces.Box) else "not one Discrete choice"
     raise BdqnError(
         f"The action space {space} is {kind}, and Q-learning picks among finitely many actions. "
@@ -111,7 +111,7 @@ def example(space: Space) -> Tree:
     """An arbitrary observation that is not blank."""
 
     def fill(field: Field) -> np.ndarray:
-        count = np.array(range(1, 1 + math.prod(field.shape)))
+        count = np.arange(1, 1 + math.prod(field.shape))
         values: Any = (
             np.mod(count, field.sizes) + np.array(field.starts) if field.sizes else count * 0.37 % 2
         )
