@@ -62,7 +62,7 @@ class Agent:
         """A new actor, with its first actions chosen."""
         zeros = jnp.zeros(self.config.num_envs, jnp.int32)
         actor = ActorState(
-            self.replay.init(first_obs), zeros, zeros, key, self._sound(first_obs).all()
+            self.replay.init(first_obs), zeros, zeros, key, self._sound(first_obs, False)
         )
         actor = self._draw_heads(actor, jnp.ones_like(zeros, bool))
         return self.act(actor, weights, self.config.epsilon_start)
@@ -91,7 +91,8 @@ class Agent:
             replay=self.replay.add(actor.replay, actor.action, step, mask),
             key=key,
             sound=actor.sound
-            & (self._sound(step.first_obs) & (self._sound(step.obs) | step.terminal)).all(),
+            & self._sound(step.first_obs, ~step.ended)
+            & self._sound(step.obs, step.terminal),
         )
         return self._draw_heads(actor, step.ended)
 
@@ -145,12 +146,15 @@ class Agent:
         head = jax.random.randint(head_key, where.shape, 0, self.config.num_heads, jnp.int32)
         return actor._replace(head=jnp.where(where, head, actor.head), key=key)
 
-    def _sound(self, obs: Tree) -> Bool[Array, "E"]:
-        def check(field: spaces.Field, array: Array) -> Array:
-            values = array.reshape(len(array), -1)
-            if field.sizes:
-                values -= jnp.array([field.starts])
-                return ((values >= 0) & (values < jnp.array([field.sizes]))).all(axis=1)
-            return jnp.isfinite(values).all(axis=1)
+    def _sound(self, obs: Tree, unread: Bool[Array, "E"] | bool) -> Bool[Array, ""]:
+        """An `unread` category may be out of range: many tasks step off their grid to end."""
 
-        return jnp.stack(jax.tree.leaves(jax.tree.map(check, self.replay.space, obs))).all(axis=0)
+        def check(field: spaces.Field, array: Array) -> Array:
+            if not field.sizes:
+                return jnp.isfinite(array).all()
+            values = array.reshape(len(array), -1) - jnp.array([field.starts])
+            return (
+                ((values >= 0) & (values < jnp.array([field.sizes]))).all(axis=1) | unread
+            ).all()
+
+        return jnp.array(jax.tree.leaves(jax.tree.map(check, self.replay.space, obs))).all()

@@ -106,7 +106,7 @@ class Replay:
         state = state._replace(
             current=rows[:, 1:],
             transitions=jax.tree.map(
-                lambda ring, new: ring.at[places].set(new, mode="promise_in_bounds"),
+                lambda ring, new: _put(ring, places, new),
                 state.transitions,
                 record,
             ),
@@ -182,7 +182,7 @@ class Replay:
         count = jnp.cumsum(where, dtype=jnp.int32)
         row = jnp.where(where, (state.next_row + count - 1) % self.capacity, self.capacity)
         frames = jax.tree.map(
-            lambda ring, new: ring.at[row].set(new.reshape(self.lanes, -1), mode="drop"),
+            lambda ring, new: _put(ring, row, new.reshape(self.lanes, -1)),
             state.frames,
             obs,
         )
@@ -200,3 +200,11 @@ class Replay:
     def _flat_space(self) -> Space:
         """Frames are stored flat, so that an accelerator need not pad their axes."""
         return jax.tree.map(lambda f: spaces.Field((math.prod(f.shape),), f.dtype), self.space)
+
+
+def _put(ring: Array, places: Int[Array, "E"], values: Array) -> Array:
+    """Write rows in place, but for those whose place is out of range."""
+    if len(places) == 1:
+        # XLA would rewrite a scatter of one row into a form for which it copies the whole ring.
+        places, values = jnp.append(places, len(ring)), jnp.repeat(values, 2, axis=0)
+    return ring.at[places].set(values, mode="drop")

@@ -38,9 +38,9 @@ def test_the_update_and_the_loop_lower_for_accelerators_without_cpu_tricks(platf
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("env", ["Pong-v5", "DeepSea-100", "Acrobot-v1"])
-def test_no_part_of_replay_is_copied_on_one_device(env):
-    source = registry.find(env, {"buffer_size": 2**20})
+@pytest.mark.parametrize(("env", "count"), [("Pong-v5", 8), ("DeepSea-100", 1), ("Acrobot-v1", 1)])
+def test_no_part_of_replay_is_copied_on_one_device(env, count):
+    source = registry.find(env, {"buffer_size": 2**20, "num_envs": count})
     loop = (CompiledLoop if source.pure else HostLoop)(source, Parts(), Placement())
     loop.compile(fresh=False)
     for program in loop.programs.values():

@@ -256,6 +256,7 @@ class Driver:
             stops = [bool(findings) and self._stops(history) for history in live]
         for history, stop in zip(live, hosts.share(stops)[0], strict=True):
             history.stopped = stop
+        self._share_signal()
 
     def _examine_all(self) -> dict[int, tuple[Any, Any]]:
         """Each live seed's scores and probe value. The processes share out the work."""
