@@ -1,6 +1,7 @@
 """Each command: a call to the library, and its result as text."""
 
 import datetime
+import io
 import json
 import os
 import re
@@ -30,6 +31,8 @@ def run(arguments: dict[str, Any]) -> None:
         hosts.connect(*processes, detect=detect)
     call, show = _COMMANDS[command]
     result = call(**arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Labels and paths can hold anything.
     if hosts.is_first():
         print(json.dumps(result, indent=2) if as_json else show(result))
 
