@@ -4,6 +4,7 @@ A tick is two calls. The first stores a step and chooses the next actions. The s
 is only dispatched, so it overlaps the next step. The order is fixed, so a seed repeats exactly.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -60,17 +61,19 @@ class HostLoop(Loop):
         if saved is None:
             state = self.programs["init"]((self._seed_array(seeds), obs))
         else:
-            restart = jax.jit(
-                lambda actor, obs, weights, epsilon: placement.each_seed(self._restart)(
-                    (actor, obs, weights), epsilon
-                ),
-                donate_argnums=0,
-                out_shardings=placement.by_actor,
-            )
             epsilon = Schedule(self.source.config).epsilon(tick)
-            actor = restart(saved.actor, obs, saved.student.learner.weights, epsilon)
+            actor = self._jitted_restart(saved.actor, obs, saved.student.learner.weights, epsilon)
             state = saved._replace(actor=actor)
         return _Cohort(self, state, envs, observations)
+
+    @functools.cached_property
+    def _jitted_restart(self) -> Any:
+        restart = self.placement.each_seed(self._restart)
+        return jax.jit(
+            lambda actor, obs, weights, epsilon: restart((actor, obs, weights), epsilon),
+            donate_argnums=0,
+            out_shardings=self.placement.by_actor,
+        )
 
     def _init_shapes(self) -> Tree:
         return self._seed_shape(), self._obs_shapes()

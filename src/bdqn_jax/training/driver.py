@@ -210,9 +210,8 @@ class Driver:
         score = float(np.mean(scores)) if scores else None
         self.progress.update(step, config.total_timesteps, speed, len(live), score)
 
-        seconds = max(
-            hosts.share(seconds)
-        )  # The processes' clocks differ, and their plans must not.
+        # The processes' clocks differ, and their plans must not.
+        seconds = max(hosts.share(seconds))
         self._learning_seconds += seconds * (end > warm)
         # Ticks cost far more once learning starts, so the pace is found anew there.
         fitting = int(CHUNK_SECONDS * ticks / seconds)
