@@ -84,8 +84,8 @@ class Agent:
     def observe(self, actor: ActorState, step: Step) -> ActorState:
         """Store what the chosen actions led to, under masks that are drawn now and kept."""
         key, mask_key = jax.random.split(actor.key)
-        if self.config.clip_rewards:
-            step = step._replace(reward=jnp.clip(step.reward, -1, 1))
+        reward = jnp.clip(step.reward, -1, 1) if self.config.clip_rewards else step.reward
+        step = step._replace(reward=self.config.reward_scale * reward)
         mask = self.learner.masks(mask_key, self.config.num_envs)
         actor = actor._replace(
             replay=self.replay.add(actor.replay, actor.action, step, mask),

@@ -163,6 +163,9 @@ class Config:
     target_period: int = _size(100, "Time between target copies.", "gradient updates")
     loss: Literal["huber", "squared"] = _setting("huber", "Loss on the temporal-difference error.")
     clip_rewards: bool = _setting(False, "Learn from rewards clipped to [-1, 1]. Scores stay raw.")
+    reward_scale: float = _setting(
+        1.0, "Learn from rewards times this, which scales Q-values too. Scores stay raw.", above=0
+    )
     optimizer: Literal["adam", "rmsprop"] = _setting("adam", "Adam, or DQN's centred RMSProp.")
     learning_rate: float = _setting(1e-3, "The optimiser's step size.", above=0)
     input_rate: float = _setting(
