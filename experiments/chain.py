@@ -13,34 +13,35 @@ from experiments.study import (
     select,
 )
 
-ALGORITHMS: dict[str, Row] = {
+SHUFFLED: Row = {"env_args": {"shuffle_actions": True}}
+PAPER: dict[str, Row] = {
     name: {"algorithm": name} for name in ("bootstrapped", "thompson", "ensemble", "dqn")
 }
-VARIANTS: dict[str, Row] = {
-    "one-hot": {"env_args": {"features": "one-hot"}},
-    "shuffled": {"env_args": {"shuffle_actions": True}},
-    "shuffled, priors": {"env_args": {"shuffle_actions": True}, "prior_scale": 10},
+HARDER: dict[str, Row] = {
+    **{f"{name}, shuffled": settings | SHUFFLED for name, settings in PAPER.items()},
+    "bootstrapped, shuffled, priors": SHUFFLED | {"prior_scale": 1},
+    "bootstrapped, one-hot": {"env_args": {"features": "one-hot"}},
 }
 EPISODES = 2_000
 
 
 def solve(agent: str, size: int, seeds: int) -> list[Row]:
     """Episodes until the 100th with the best return."""
-    settings = (ALGORITHMS | VARIANTS)[agent]
+    settings = (PAPER | HARDER)[agent]
     return episodes_to_solve(f"Chain-{size}", num_seeds=seeds, eval_episodes=0, **settings)
 
 
 def main() -> None:
-    """Four algorithms on the paper's chain, then Bootstrapped DQN on harder ones."""
+    """Four algorithms on the paper's chain, then on harder ones."""
     study = Study("chain", __doc__)
-    plan = [(ALGORITHMS, (10, 20, 40, 70, 100)), (VARIANTS, (10, 20, 40))]
+    plan = [(PAPER, (10, 20, 40, 70, 100)), (HARDER, (10, 20, 30, 40))]
     cases = [
         {"agent": a, "size": n, "seeds": 5} for agents, sizes in plan for a in agents for n in sizes
     ]
     rows = study.run(solve, [cases[0] | {"seeds": 2}] if study.quick else cases)
 
     figure, axes = panels(2)
-    titles = "Thermometer features", "Bootstrapped DQN on harder chains"
+    titles = "The paper's chain", "Shuffled actions, or one-hot features"
     for panel, (agents, lengths), title in zip(axes, plan, titles, strict=True):
         for agent in agents:
             if sizes := distinct(rows, "size", agent=agent):
@@ -50,9 +51,13 @@ def main() -> None:
                 band(panel, sizes, episodes, agent, np.median, marker="o", ms=4)
         n = np.linspace(10, lengths[-1], 400)
         panel.plot(n, 99 + 2 ** (n - 11), "k--", lw=1, label="dithering bound")
-        panel.set(title=title, xlabel="chain length N", ylim=(0, 1.05 * EPISODES))
-        panel.set_ylabel(f"median episodes to solve ({EPISODES:,}: never)")
-        panel.legend(frameon=False, loc="center right")
+        panel.set(title=title, xlabel="chain length N", ylabel="median episodes to solve")
+        panel.set_yticks([0, 500, 1_000, 1_500, EPISODES], ["0", "500", "1000", "1500", "never"])
+        panel.set_ylim(0, 1.05 * EPISODES)
+        panel.legend(
+            frameon=False, fontsize="small", ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2)
+        )
+    figure.set_figheight(4.6)
     answer = [
         {"agent": agent}
         | {f"N = {n}": outcome(rows, agent=agent, size=n) for n in distinct(rows, "size")}

@@ -39,6 +39,16 @@ def test_both_loops_learn_exact_values_through_truncation(env):
     assert run.visits[0].sum() == run.summary["steps"] == 2_000
 
 
+def test_rewards_are_clipped_and_then_scaled_for_learning_but_not_in_scores():
+    class Generous(JaxTabular):
+        REWARD = np.full((3, 2), 5.0)
+
+    settings = {"gamma": 0, "n_step": 1, "epsilon_end": 1, "learning_rate": 0.01}
+    run = train(Generous(), clip_rewards=True, reward_scale=0.5, eval_every=0, **settings)
+    np.testing.assert_allclose(run.policy().q_values(np.arange(3)), 0.5, atol=0.02)
+    np.testing.assert_array_equal(run.returns(), 5 * run.episodes["length"])
+
+
 def test_bootstrapping_solves_deep_sea_where_dithering_does_not():
     optimistic, bootstrapped, dqn = (
         bdqn.train("DeepSea-14", algorithm=name, stop_when_solved=True, progress=False)

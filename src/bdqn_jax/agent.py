@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -50,7 +49,6 @@ class Agent:
         self.config, self.actions, self.placement = placement.per_actor(config), actions, placement
         self.learner = Learner(spaces.stack(space, config.frame_stack), actions, config, parts)
         self.replay = Replay(space, self.config)
-        self._rule = parts.acting or exploration.named(config)
 
     def init_student(self, key: Key) -> StudentState:
         """A new learner."""
@@ -73,10 +71,7 @@ class Agent:
         """Choose each environment's next action."""
         key, rule_key, dither_key = jax.random.split(actor.key, 3)
         q = self.learner.q_values(weights, self.replay.observation(actor.replay))
-        action = jax.vmap(self._rule)(jax.random.split(rule_key, len(q)), q, actor.head)
-        chex.assert_shape(action, (len(q),), custom_message="An acting rule gives one action.")
-        chex.assert_type(action, int, custom_message="An acting rule gives an integer.")
-        action = action.astype(jnp.int32)
+        action = exploration.act(self.learner.acting_rule, rule_key, q, actor.head)
         if self.config.epsilon_start or self.config.epsilon_end:
             action = exploration.dither(dither_key, action, epsilon, len(self.actions))
         return actor._replace(action=action + self.actions.start, key=key)

@@ -112,7 +112,7 @@ class Config:
         "bootstrapped", "dqn", "double-dqn", "thompson", "ensemble", "ucb", "optimistic", "random"
     ] = _setting(
         "bootstrapped",
-        "A named choice of heads, mask, priors, rules and epsilon. Deep Sea's is optimistic.",
+        "A named choice of heads, mask, priors, rules and epsilon. A preset may choose another.",
     )
     num_heads: int = _size(10, "Q-heads in the ensemble (K).")
     mask: Literal["bernoulli", "double-or-nothing", "ones", "poisson", "exponential"] = _setting(

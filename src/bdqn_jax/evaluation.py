@@ -118,9 +118,8 @@ class Evaluator:
             q[jnp.arange(len(q)), jnp.maximum(players, 0)].argmax(axis=-1),
         )
         if config.eval_acting:
-            rule = learner.parts.acting or exploration.named(config)
             heads = jax.random.randint(head_key, players.shape, 0, config.num_heads)
-            acting = jax.vmap(rule)(jax.random.split(rule_key, len(q)), q, heads)
+            acting = exploration.act(learner.acting_rule, rule_key, q, heads)
             actions = jnp.where(players == ACTING, acting, actions)
         if config.eval_epsilon:
             actions = exploration.dither(dither_key, actions, config.eval_epsilon, q.shape[-1])

@@ -2,6 +2,7 @@
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -91,6 +92,16 @@ def softmax(
 ) -> Int[Array, ""]:
     """Sample from the softmax of the episode's head's values."""
     return jax.random.categorical(key, q[head] / temperature)
+
+
+def act(
+    rule: ActingRule, key: Key, q: Float[Array, "E K A"], heads: Int[Array, "E"]
+) -> Int[Array, "E"]:
+    """Apply a rule in each environment."""
+    actions = jax.vmap(rule)(jax.random.split(key, len(q)), q, heads)
+    chex.assert_shape(actions, (len(q),), custom_message="An acting rule gives one action.")
+    chex.assert_type(actions, int, custom_message="An acting rule gives an integer.")
+    return actions.astype(jnp.int32)
 
 
 def dither(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from bdqn_jax import losses, masks, optimizers, spaces
+from bdqn_jax import exploration, losses, masks, optimizers, spaces
 from bdqn_jax.config import Config
 from bdqn_jax.networks.ensemble import Ensemble, Params
 from bdqn_jax.optimizers import Reading, RowGradient
@@ -51,6 +51,7 @@ class Learner:
         self.space, self.actions, self.config, self.parts = space, actions, config, parts
         self.network = Ensemble(space, len(actions), config, parts)
         self.optimizer = optimizers.choose(config, parts.optimizer, self.network)
+        self.acting_rule = parts.acting or exploration.named(config)
         self._mask = parts.mask or masks.named(config)
         self._loss = parts.loss or losses.LOSSES[config.loss]
         self._target_rule = parts.target_rule or losses.target_rule(config)

@@ -72,7 +72,8 @@ class Driver:
         self._caught: list[int] = []
         self._evaluator = Evaluator(source, loop.agent.learner, self._caught)
         self._probe = jax.jit(self._run_probe)
-        self._pace, self._saved_tick, self._finished = 1, -1, False
+        self._pace, self._finished = 1, False
+        self._saved_tick = self._copied_tick = -1
         self._learning_seconds = 0.0
 
     def run(self) -> None:
@@ -287,6 +288,9 @@ class Driver:
         return solved or bool(self.hooks.stop and self.hooks.stop(history))
 
     def _copy_policies(self) -> None:
+        if self._copied_tick == self.clock.tick:
+            return
+        self._copied_tick = self.clock.tick
         for seed, policy in self.fleet.policies({history.seed for history in self._live}).items():
             self.seeds[seed - self.config.seed].policies["last"] = policy
 
