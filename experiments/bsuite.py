@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 import bdqn_jax as bdqn
+from experiments.deep_sea import goes_right
 from experiments.study import Row, Study, distinct, panels, select
 
 SIZES, LEVELS = range(10, 51, 2), range(20)
@@ -39,11 +38,6 @@ def deep_sea(size: int, stochastic: bool, episodes: int, settings: Row) -> Row:
     """Train until solved. Under noise the optimistic agent goes on, to show its last policy."""
     solved: list[int] = []
     thorough = stochastic and settings["algorithm"] == "optimistic"
-
-    def goes_right(agent: Any) -> Any:
-        diagonal = jnp.arange(size)
-        q = agent.q_values(diagonal * (size + 1))
-        return (jax.vmap(bdqn.exploration.vote)(q) == agent.layout[diagonal, diagonal]).all()
 
     def stop(history: Any) -> bool:
         if counts_as_solved(len(history.episodes), history.tally, stochastic):
@@ -120,6 +114,8 @@ def main() -> None:
             own = {"agent": row["agent"], "experiment": name}
             score, low, high = bdqn.interval(select(rows, "score", **own))
             row[name] = score
+            if name == "deep_sea_stochastic" and row["agent"] == "optimistic":
+                row["sizes where it ends going right"] = sum(select(rows, "goes_right", **own))
             label = f"{row['agent']}: {score:.2f} ({low:.2f} to {high:.2f})"
             x, y = (np.array(select(rows, c, **own), float) for c in ("setting", column))
             (line,) = panel.plot(x, y, "o", ms=4, label=label)

@@ -1,5 +1,6 @@
 """How does the time to learn the chain grow with its length?"""
 
+import flax.linen as nn
 import numpy as np
 
 from experiments.study import (
@@ -17,6 +18,9 @@ SHUFFLED: Row = {"env_args": {"shuffle_actions": True}}
 PAPER: dict[str, Row] = {
     name: {"algorithm": name} for name in ("bootstrapped", "thompson", "ensemble", "dqn")
 }
+ZERO_HEAD = nn.Sequential([nn.Dense(16), nn.relu, nn.Dense(2, kernel_init=nn.initializers.zeros)])
+"""The preset's head, but all its values start at 0, so none can start hopeful by chance."""
+ZERO_START = {f"{name}, zero start": own | {"head": ZERO_HEAD} for name, own in PAPER.items()}
 HARDER: dict[str, Row] = {
     **{f"{name}, shuffled": settings | SHUFFLED for name, settings in PAPER.items()},
     "bootstrapped, shuffled, priors": SHUFFLED | {"prior_scale": 1},
@@ -27,21 +31,26 @@ EPISODES = 2_000
 
 def solve(agent: str, size: int, seeds: int) -> list[Row]:
     """Episodes until the 100th with the best return."""
-    settings = (PAPER | HARDER)[agent]
+    settings = (PAPER | ZERO_START | HARDER)[agent]
     return episodes_to_solve(f"Chain-{size}", num_seeds=seeds, eval_episodes=0, **settings)
 
 
 def main() -> None:
-    """Four algorithms on the paper's chain, then on harder ones."""
+    """Four algorithms on the paper's chain, without lucky first values, and on harder chains."""
     study = Study("chain", __doc__)
-    plan = [(PAPER, (10, 20, 40, 70, 100)), (HARDER, (10, 20, 30, 40))]
+    lengths = 10, 20, 40, 70, 100
+    plan = [(PAPER, lengths), (ZERO_START, lengths), (HARDER, (10, 20, 30, 40))]
     cases = [
         {"agent": a, "size": n, "seeds": 5} for agents, sizes in plan for a in agents for n in sizes
     ]
     rows = study.run(solve, [cases[0] | {"seeds": 2}] if study.quick else cases)
 
-    figure, axes = panels(2)
-    titles = "The paper's chain", "Shuffled actions, or one-hot features"
+    figure, axes = panels(3)
+    titles = (
+        "The paper's chain",
+        "Values that start at zero",
+        "Shuffled actions, or one-hot features",
+    )
     for panel, (agents, lengths), title in zip(axes, plan, titles, strict=True):
         for agent in agents:
             if sizes := distinct(rows, "size", agent=agent):
@@ -60,7 +69,7 @@ def main() -> None:
     figure.set_figheight(4.6)
     answer = [
         {"agent": agent}
-        | {f"N = {n}": outcome(rows, agent=agent, size=n) for n in distinct(rows, "size")}
+        | {f"N = {n}": outcome(rows, agent=agent, size=n) for n in sorted(distinct(rows, "size"))}
         for agent in distinct(rows, "agent")
     ]
     study.finish(rows, figure, answer)

@@ -6,6 +6,8 @@ acts in training reaches the treasure in all of 100 episodes.
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import bdqn_jax as bdqn
@@ -22,6 +24,7 @@ ABLATIONS: dict[str, Row] = {
     "Adam on the first layer": {"input_rate": 0, "learning_rate": 1e-3},
     "uniform replay": {"recent_fraction": 0},
     "ReLU": {"activation": "relu", "input_rate": 0.5},
+    "no reward noise": {"reward_noise": 0},
 }
 
 
@@ -58,13 +61,39 @@ def solve(variant: str, size: int, seeds: int) -> list[Row]:
     return rows
 
 
+def goes_right(agent: Any) -> Any:
+    """Whether the vote goes right in every cell of the diagonal."""
+    diagonal = jnp.arange(len(agent.layout))
+    q = agent.q_values(diagonal * (len(diagonal) + 1))
+    return (jax.vmap(bdqn.exploration.vote)(q) == agent.layout[diagonal, diagonal]).all()
+
+
+def withstand_noise(variant: str, size: int, seeds: int) -> list[Row]:
+    """On the stochastic task, whether each seed ends with the right policy."""
+    run = bdqn.train(
+        f"DeepSea-{size}",
+        env_args={"stochastic": True},
+        preset="deep-exploration",
+        num_seeds=seeds,
+        eval_every=10**12,
+        eval_episodes=0,
+        probe=goes_right,
+        progress=False,
+        **ABLATIONS[variant],
+    )
+    return [{"seed": probe["seed"], "goes_right": probe["value"]} for probe in run.probes]
+
+
 def main() -> None:
-    """Ten seeds at each size, and four for each ablation."""
+    """Ten seeds at each size and four for each ablation; then more, for two small effects."""
     study = Study("deep_sea", __doc__)
     whole, *ablated = ABLATIONS
     cases = [{"variant": whole, "size": size, "seeds": 10} for size in RECORD]
     cases += [{"variant": name, "size": ABLATED_SIZE, "seeds": 4} for name in ablated]
+    cases += [{"variant": "uniform replay", "size": 100, "seeds": 10}]
     rows = study.run(solve, [cases[1] | {"seeds": 2}] if study.quick else cases)
+    cases = [{"variant": name, "size": 12, "seeds": 50} for name in (whole, "no reward noise")]
+    noisy = study.run(withstand_noise, [cases[0] | {"seeds": 2}] if study.quick else cases)
 
     figure, (scaling, ablation) = panels(2)
     sizes = distinct(rows, "size", variant=whole)
@@ -86,7 +115,12 @@ def main() -> None:
         if all(select(rows, "solved", **own)):
             answer[-1] |= {"mean": np.mean(needed), "worst": max(needed)}
         answer[-1]["vote's mean"] = np.mean(votes) if all(votes) else None
-    study.finish(rows, figure, answer)
+    for variant in distinct(noisy, "variant"):
+        right = select(noisy, "goes_right", variant=variant)
+        answer.append(
+            {"variant": variant, "size": "12, stochastic", "right": f"{sum(right)}/{len(right)}"}
+        )
+    study.finish(rows + noisy, figure, answer)
 
 
 if __name__ == "__main__":

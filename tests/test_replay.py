@@ -9,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bdqn_jax import Config, presets
+from bdqn_jax.agent import Agent
 from bdqn_jax.envs import registry
 from bdqn_jax.replay import Replay
+from bdqn_jax.sharding.placement import Placement
 from bdqn_jax.spaces import Field
-from bdqn_jax.types import Step
+from bdqn_jax.types import Parts, Step
 
 pytestmark = pytest.mark.core
 GAMMA = 0.5
@@ -162,3 +164,19 @@ def test_the_recent_part_of_a_batch_falls_off_with_age():
     edges = np.array([0, 16, 48, 112, 240, 496, 1_008])  # 16 + age doubles from each to the next.
     expected = (1 / 6 + np.diff(edges) / 1_008) / 2
     np.testing.assert_allclose(np.histogram(drawn, edges)[0] / 40_000, expected, atol=0.006)
+
+
+def test_each_head_keeps_its_own_noisy_copy_of_a_reward():
+    config = Config(num_envs=3, num_heads=4, reward_noise=0.5, n_step=2, gamma=GAMMA)
+    agent = Agent(Field((), "float32"), range(2), config, Parts(), Placement())
+    key, obs, no = jax.random.key(0), np.zeros(3, "f"), np.zeros(3, bool)
+    actor = agent.init_actor(key, obs, agent.learner.init(key).weights)
+    latest = []
+    for reward in np.array([[0, -2, 0.1], [4, 0, 1]], "f"):
+        actor = jax.jit(agent.observe)(actor, Step(obs, reward, no, no, obs))
+        copies = agent.replay.gather(actor.replay, age=np.zeros(3, int), lane=np.arange(3)).reward
+        np.testing.assert_allclose(copies.mean(axis=1), reward, rtol=1e-5)
+        np.testing.assert_allclose(copies.std(axis=1), 0.5 * abs(reward), rtol=1e-3)
+        latest.append(copies)
+    both = agent.replay.gather(actor.replay, age=np.ones(3, int), lane=np.arange(3)).reward
+    np.testing.assert_allclose(both, latest[0] + GAMMA * latest[1], rtol=1e-6)

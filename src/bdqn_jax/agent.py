@@ -79,8 +79,7 @@ class Agent:
     def observe(self, actor: ActorState, step: Step) -> ActorState:
         """Store what the chosen actions led to, under masks that are drawn now and kept."""
         key, mask_key = jax.random.split(actor.key)
-        reward = jnp.clip(step.reward, -1, 1) if self.config.clip_rewards else step.reward
-        step = step._replace(reward=self.config.reward_scale * reward)
+        step = step._replace(reward=self._as_learned(jax.random.fold_in(mask_key, 1), step.reward))
         mask = self.learner.masks(mask_key, self.config.num_envs)
         actor = actor._replace(
             replay=self.replay.add(actor.replay, actor.action, step, mask),
@@ -135,6 +134,15 @@ class Agent:
         state = self.learner.step(state, grads, read)
         params, target = placement.replicated((state.params, state.target))
         return state._replace(params=params, target=target), Metrics(loss.mean(), *by_row)
+
+    def _as_learned(self, key: Key, reward: Float[Array, "E"]) -> Float[Array, "E *K"]:
+        """Rewards clipped and scaled. With noise each head has its own, and their mean is exact."""
+        config = self.config
+        reward = config.reward_scale * (jnp.clip(reward, -1, 1) if config.clip_rewards else reward)
+        if not config.reward_noise:
+            return reward
+        noise = jax.nn.standardize(jax.random.normal(key, (len(reward), config.num_heads)))
+        return reward[:, None] * (1 + config.reward_noise * noise)
 
     def _draw_heads(self, actor: ActorState, where: Bool[Array, "E"]) -> ActorState:
         key, head_key = jax.random.split(actor.key)

@@ -166,6 +166,9 @@ class Config:
     reward_scale: float = _setting(
         1.0, "Learn from rewards times this, which scales Q-values too. Scores stay raw.", above=0
     )
+    reward_noise: float = _setting(
+        0.0, "The spread of each head's own copy of a reward, as a part of the reward.", at_least=0
+    )
     optimizer: Literal["adam", "rmsprop"] = _setting("adam", "Adam, or DQN's centred RMSProp.")
     learning_rate: float = _setting(1e-3, "The optimiser's step size.", above=0)
     input_rate: float = _setting(

@@ -115,7 +115,8 @@ def make_learner(
     """The learner that training uses, for your own data.
 
     Takes any setting, and `torso`, `head`, `optimizer`, `mask`, `loss` and `target_rule` as
-    Python objects. No preset applies unless you name one.
+    Python objects. No preset applies unless you name one. Batches are used as they are given, so
+    settings that shape them in training, such as `n_step` and `reward_scale`, do nothing here.
     """
     parts, plain = Parts.split(settings)
     space, actions = spaces.observations(observation_space), spaces.actions(action_space)

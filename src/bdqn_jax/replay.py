@@ -31,7 +31,8 @@ class Transitions(NamedTuple):
     rows: Int[Array, "N F+1"]
     """The observation's frames, then the frame that followed."""
     action: Int[Array, "N"]
-    reward: Float[Array, "N"]
+    reward: Float[Array, "N *K"]
+    """One for each head, if there is reward noise."""
     terminal: Bool[Array, "N"]
     ended: Bool[Array, "N"]
     mask: Float[Array, "N K"]
@@ -71,14 +72,15 @@ class Replay:
     def init(self, first_obs: Tree) -> ReplayState:
         """An empty buffer in which each environment stands at its first observation."""
         shape = (self.length * self.lanes,)
+        by_head = (*shape, self.config.num_heads)
         zero = jnp.zeros((), jnp.int32)
         transitions = Transitions(
             rows=jnp.zeros((*shape, self.stack + 1), jnp.int32),
             action=jnp.zeros(shape, jnp.int32),
-            reward=jnp.zeros(shape, jnp.float32),
+            reward=jnp.zeros(by_head if self.config.reward_noise else shape, jnp.float32),
             terminal=jnp.zeros(shape, bool),
             ended=jnp.zeros(shape, bool),
-            mask=jnp.zeros((*shape, self.config.num_heads), jnp.float32),
+            mask=jnp.zeros(by_head, jnp.float32),
         )
         state = ReplayState(
             frames=spaces.zeros(self._flat_space, self.capacity),
@@ -143,12 +145,13 @@ class Replay:
         closes = stored.terminal[window] | stored.ended[window] | (ahead == age[:, None])
         extra_steps = jnp.where(closes, ahead, self.config.n_step - 1).min(axis=1)
         weights = jnp.asarray(gamma ** np.arange(self.config.n_step), jnp.float32)
-        rewards = jnp.where(ahead <= extra_steps[:, None], stored.reward[window], 0.0)
+        shares = jnp.where(ahead <= extra_steps[:, None], weights[None], 0.0)
+        rewards = stored.reward[window]
         first, final = window[:, 0], self._place(state, age - extra_steps, lane)
         return Batch(
             obs=self._read(state, stored.rows[first][:, :-1]),
             action=stored.action[first],
-            reward=(rewards * weights[None]).sum(axis=1),
+            reward=(rewards * jnp.expand_dims(shares, range(2, rewards.ndim))).sum(axis=1),
             discount=jnp.where(stored.terminal[final], 0.0, weights[extra_steps]),
             next_obs=self._read(state, stored.rows[final][:, 1:]),
             mask=stored.mask[first],
