@@ -24,7 +24,9 @@ ABLATIONS: dict[str, Row] = {
     "Adam on the first layer": {"input_rate": 0, "learning_rate": 1e-3},
     "uniform replay": {"recent_fraction": 0},
     "ReLU": {"activation": "relu", "input_rate": 0.5},
-    "no reward noise": {"reward_noise": 0},
+    "no reward noise": {"reward_noise": 0, "relative_noise": 0},
+    "relative noise alone": {"reward_noise": 0},
+    "no relative noise": {"relative_noise": 0},
 }
 
 
@@ -92,7 +94,7 @@ def main() -> None:
     cases += [{"variant": name, "size": ABLATED_SIZE, "seeds": 4} for name in ablated]
     cases += [{"variant": "uniform replay", "size": 100, "seeds": 10}]
     rows = study.run(solve, [cases[1] | {"seeds": 2}] if study.quick else cases)
-    cases = [{"variant": name, "size": 12, "seeds": 50} for name in (whole, "no reward noise")]
+    cases = [{"variant": name, "size": 12, "seeds": 50} for name in [whole, *ablated[-3:]]]
     noisy = study.run(withstand_noise, [cases[0] | {"seeds": 2}] if study.quick else cases)
 
     figure, (scaling, ablation) = panels(2)

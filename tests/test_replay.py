@@ -167,7 +167,8 @@ def test_the_recent_part_of_a_batch_falls_off_with_age():
 
 
 def test_each_head_keeps_its_own_noisy_copy_of_a_reward():
-    config = Config(num_envs=3, num_heads=4, reward_noise=0.5, n_step=2, gamma=GAMMA)
+    noise = {"reward_noise": 0.2, "relative_noise": 0.5}
+    config = Config(num_envs=3, num_heads=4, n_step=2, gamma=GAMMA, **noise)
     agent = Agent(Field((), "float32"), range(2), config, Parts(), Placement())
     key, obs, no = jax.random.key(0), np.zeros(3, "f"), np.zeros(3, bool)
     actor = agent.init_actor(key, obs, agent.learner.init(key).weights)
@@ -175,8 +176,8 @@ def test_each_head_keeps_its_own_noisy_copy_of_a_reward():
     for reward in np.array([[0, -2, 0.1], [4, 0, 1]], "f"):
         actor = jax.jit(agent.observe)(actor, Step(obs, reward, no, no, obs))
         copies = agent.replay.gather(actor.replay, age=np.zeros(3, int), lane=np.arange(3)).reward
-        np.testing.assert_allclose(copies.mean(axis=1), reward, rtol=1e-5)
-        np.testing.assert_allclose(copies.std(axis=1), 0.5 * abs(reward), rtol=1e-3)
+        np.testing.assert_allclose(copies.mean(axis=1), reward, atol=1e-5)
+        np.testing.assert_allclose(copies.std(axis=1), 0.2 + 0.5 * abs(reward), rtol=1e-3)
         latest.append(copies)
     both = agent.replay.gather(actor.replay, age=np.ones(3, int), lane=np.arange(3)).reward
-    np.testing.assert_allclose(both, latest[0] + GAMMA * latest[1], rtol=1e-6)
+    np.testing.assert_allclose(both, latest[0] + GAMMA * latest[1], atol=1e-6)

@@ -139,10 +139,11 @@ class Agent:
         """Rewards clipped and scaled. With noise each head has its own, and their mean is exact."""
         config = self.config
         reward = config.reward_scale * (jnp.clip(reward, -1, 1) if config.clip_rewards else reward)
-        if not config.reward_noise:
+        if not self.replay.rewards_by_head:
             return reward
         noise = jax.nn.standardize(jax.random.normal(key, (len(reward), config.num_heads)))
-        return reward[:, None] * (1 + config.reward_noise * noise)
+        deviation = config.reward_noise + config.relative_noise * jnp.abs(reward)
+        return reward[:, None] + deviation[:, None] * noise
 
     def _draw_heads(self, actor: ActorState, where: Bool[Array, "E"]) -> ActorState:
         key, head_key = jax.random.split(actor.key)

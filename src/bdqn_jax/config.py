@@ -167,7 +167,10 @@ class Config:
         1.0, "Learn from rewards times this, which scales Q-values too. Scores stay raw.", above=0
     )
     reward_noise: float = _setting(
-        0.0, "The spread of each head's own copy of a reward, as a part of the reward.", at_least=0
+        0.0, "Give each head its own copy of each reward, with this deviation.", at_least=0
+    )
+    relative_noise: float = _setting(
+        0.0, "Add this part of the reward's size to the deviation of reward_noise.", at_least=0
     )
     optimizer: Literal["adam", "rmsprop"] = _setting("adam", "Adam, or DQN's centred RMSProp.")
     learning_rate: float = _setting(1e-3, "The optimiser's step size.", above=0)

@@ -67,6 +67,7 @@ class Replay:
         least = 2 * (self.stack + 2) * self.lanes
         spare = min(steps, max(steps // 32, spare_bytes // max(1, frame_bytes), least))
         self.capacity = steps + spare
+        self.rewards_by_head = bool(config.reward_noise or config.relative_noise)
         self._recent = round(config.recent_fraction * config.batch_size)
 
     def init(self, first_obs: Tree) -> ReplayState:
@@ -77,7 +78,7 @@ class Replay:
         transitions = Transitions(
             rows=jnp.zeros((*shape, self.stack + 1), jnp.int32),
             action=jnp.zeros(shape, jnp.int32),
-            reward=jnp.zeros(by_head if self.config.reward_noise else shape, jnp.float32),
+            reward=jnp.zeros(by_head if self.rewards_by_head else shape, jnp.float32),
             terminal=jnp.zeros(shape, bool),
             ended=jnp.zeros(shape, bool),
             mask=jnp.zeros(by_head, jnp.float32),
