@@ -116,7 +116,7 @@ def main() -> None:
             row[name] = score
             if name == "deep_sea_stochastic" and row["agent"] == "optimistic":
                 row["sizes where it ends going right"] = sum(select(rows, "goes_right", **own))
-            label = f"{row['agent']}: {score:.2f} ({low:.2f} to {high:.2f})"
+            label = f"{row['agent']} scores {score:.2f} ({low:.2f} to {high:.2f})"
             x, y = (np.array(select(rows, c, **own), float) for c in ("setting", column))
             (line,) = panel.plot(x, y, "o", ms=4, label=label)
             panel.plot(
@@ -127,7 +127,7 @@ def main() -> None:
             panel.set(xlabel="size", ylabel="episodes to solve (x: never)", yscale="log")
         else:
             panel.set(xlabel="level", ylabel="mean return over 1,000 episodes", xticks=LEVELS[::5])
-        panel.legend(title="score", fontsize="small")
+        panel.legend(frameon=False, fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2))
     answer += [
         {"agent": "bsuite's boot_dqn"} | PUBLISHED,
         {"agent": "bsuite's dqn"} | dict.fromkeys(PUBLISHED, 0),
