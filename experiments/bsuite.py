@@ -127,7 +127,9 @@ def main() -> None:
             panel.set(xlabel="size", ylabel="episodes to solve (x: never)", yscale="log")
         else:
             panel.set(xlabel="level", ylabel="mean return over 1,000 episodes", xticks=LEVELS[::5])
-        panel.legend(frameon=False, fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2))
+        panel.legend(
+            frameon=False, fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2)
+        )
     answer += [
         {"agent": "bsuite's boot_dqn"} | PUBLISHED,
         {"agent": "bsuite's dqn"} | dict.fromkeys(PUBLISHED, 0),
