@@ -16,6 +16,11 @@ from experiments.study import Row, Study, band, distinct, dots, outcome, panels,
 RECORD = {20: 330, 30: 513, 50: 1_128, 80: 2_045, 100: 2_889}
 """HyperFQI with optimistic index sampling (Li et al.): the mean of 10 seeds."""
 DRAWS, ABLATED_SIZE = 100, 30
+LESS_NOISE: dict[str, Row] = {
+    "no reward noise": {"reward_noise": 0, "relative_noise": 0},
+    "relative noise alone": {"reward_noise": 0},
+    "no relative noise": {"relative_noise": 0},
+}
 ABLATIONS: dict[str, Row] = {
     "all ingredients": {},
     "one head an episode": {"acting": "bootstrapped", "target_rule": "double"},
@@ -24,9 +29,7 @@ ABLATIONS: dict[str, Row] = {
     "Adam on the first layer": {"input_rate": 0, "learning_rate": 1e-3},
     "uniform replay": {"recent_fraction": 0},
     "ReLU": {"activation": "relu", "input_rate": 0.5},
-    "no reward noise": {"reward_noise": 0, "relative_noise": 0},
-    "relative noise alone": {"reward_noise": 0},
-    "no relative noise": {"relative_noise": 0},
+    **LESS_NOISE,
 }
 
 
@@ -94,7 +97,7 @@ def main() -> None:
     cases += [{"variant": name, "size": ABLATED_SIZE, "seeds": 4} for name in ablated]
     cases += [{"variant": "uniform replay", "size": 100, "seeds": 10}]
     rows = study.run(solve, [cases[1] | {"seeds": 2}] if study.quick else cases)
-    cases = [{"variant": name, "size": 12, "seeds": 50} for name in [whole, *ablated[-3:]]]
+    cases = [{"variant": name, "size": 12, "seeds": 50} for name in (whole, *LESS_NOISE)]
     noisy = study.run(withstand_noise, [cases[0] | {"seeds": 2}] if study.quick else cases)
 
     figure, (scaling, ablation) = panels(2)
