@@ -24,7 +24,7 @@ def train(weight):
     reports = []
     run = bdqn.train(
         "DeepSea-8",
-        algorithm="bootstrapped",
+        preset="deep-sea",
         objective=Diversity(weight),
         callback=reports.append,
         progress=False,

@@ -12,9 +12,7 @@ envs = gymnasium.make_vec(
 agent = bdqn.make_agent(
     envs.single_observation_space,
     envs.single_action_space,
-    preset="classic",
     num_envs=envs.num_envs,
-    epsilon_steps=4_000,
     donate=True,  # Each call uses up the state that it is given, so replay is never copied.
 )
 

@@ -40,6 +40,7 @@ def states_seen(**settings):
     run = bdqn.train(
         f"Chain-{SIZE}",
         env_args={"features": "one-hot", "shuffle_actions": True},
+        preset="chain",
         algorithm="double-dqn",
         epsilon_start=0.1,
         epsilon_end=0.1,

@@ -33,7 +33,8 @@ class ByVariance(bdqn.Sampler):
 def rare_variance(**settings):
     """The heads' variance on 20 rare transitions among 5,000, after a few updates."""
     space = Discrete(21), Discrete(2)
-    agent = bdqn.make_agent(*space, num_envs=1, buffer_size=5_000, mask="ones", **settings)
+    settings |= {"algorithm": "bootstrapped", "mask": "ones"}
+    agent = bdqn.make_agent(*space, num_envs=1, buffer_size=5_000, **settings)
     obs = np.r_[np.zeros(4_980, int), np.arange(1, 21)]
     logged = bdqn.Transition(obs, 0 * obs, 0.0, obs, terminated=True, truncated=False)
     state = agent.fill(agent.init(jax.random.key(0)), logged)

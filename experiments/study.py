@@ -110,7 +110,8 @@ def band(
 
 
 def episodes_to_solve(env: str, **settings: Any) -> list[Row]:
-    """Train each seed until it solves a built-in task, or its steps run out."""
+    """Train each seed of the paper's agent until it solves a built-in task, or runs out."""
+    settings = {"preset": "chain" if env.startswith("Chain") else "deep-sea"} | settings
     run = bdqn.train(env, stop_when_solved=True, progress=False, log_every=10**12, **settings)
     speed = run.summary["steps_per_second"]
     return [

@@ -226,6 +226,7 @@ def logged(size=400):
 
 def tabular_agent(**settings):
     defaults = {"num_envs": 4, "num_heads": 2, "hidden_sizes": 16, "buffer_size": 400}
+    defaults |= {"algorithm": "bootstrapped"}
     return bdqn.make_agent(Tabular.observation_space, Tabular.action_space, **defaults | settings)
 
 

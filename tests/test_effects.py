@@ -5,13 +5,20 @@ import functools
 import jax
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import bdqn_jax as bdqn
 from bdqn_jax.settings.definitions import SETTINGS
 from tests.tasks import JaxTabular, opened, train
 
-SMALL = {"num_envs": 4, "num_heads": 3, "hidden_sizes": 4, "batch_size": 8, "buffer_size": 64}
+SMALL = {
+    "algorithm": "bootstrapped",
+    "num_envs": 4,
+    "num_heads": 3,
+    "hidden_sizes": 4,
+    "batch_size": 8,
+    "buffer_size": 64,
+}
 SMALL |= {"target_period": 3, "total_timesteps": 400, "learning_rate": 0.05}
 BASES = {
     "plain": {},
@@ -24,6 +31,7 @@ BASES = {
         "dithering": "ez-greedy",
     },
     "torso": {"torso_sizes": 4},
+    "explorer": {"algorithm": "explorer", "torso_sizes": 4, "epsilon_start": 0, "epsilon_end": 0},
     "squared": {"loss": "squared"},  # Huber's gradient ignores the size of a large error.
 }
 ACTIONS, STORED, LEARNED = range(3)
@@ -52,6 +60,14 @@ AGENT = {
     "epsilon_steps": ("dithered", 1, ACTIONS),
     "dithering": ("dithered", "epsilon-greedy", ACTIONS),
     "repeat_exponent": ("dithered", 0.5, ACTIONS),
+    "explorer": ("plain", True, ACTIONS),
+    "planned_share": ("explorer", 0, ACTIONS),
+    "novelty_share": ("explorer", 0, ACTIONS),
+    "count_elements": ("explorer", False, ACTIONS),
+    "repeat_penalty": ("explorer", 9, ACTIONS),
+    "novelty_gamma": ("explorer", 0.5, LEARNED),
+    "cell_rate": ("explorer", 0.1, LEARNED),
+    "normalize_rewards": ("plain", True, LEARNED),
     "mask": ("plain", "poisson", STORED),
     "mask_prob": ("plain", 0.1, STORED),
     "n_step": ("plain", 3, STORED),
@@ -66,6 +82,7 @@ AGENT = {
     "gamma": ("plain", 0.5, LEARNED),
     "target_rule": ("squared", "plain", LEARNED),
     "target_period": ("plain", 1, LEARNED),
+    "averaging": ("explorer", 0.9, LEARNED),
     "loss": ("plain", "squared", LEARNED),
     "compute_dtype": ("plain", "bfloat16", LEARNED),
     "optimizer": ("plain", "rmsprop", LEARNED),
@@ -133,14 +150,17 @@ def program(base, changes=(), last_stage=LEARNED):
     settings = SMALL | BASES[base] | dict(changes)
     if settings.get("torso") == "none":
         del settings["torso_sizes"]
-    agent = bdqn.make_agent(Box(0, 255, (3,), np.uint8), Discrete(4), **settings)
+    space = Box(0, 255, (3,), np.uint8)
     frames = np.random.default_rng(0).integers(256, size=(13, 4, 3), dtype=np.uint8)
+    if base == "explorer":  # Short episodes through the same few frames.
+        space, frames = MultiDiscrete([256] * 3), np.tile(frames[[0, 1, 2], :1], (41, 4, 1))
+    agent = bdqn.make_agent(space, Discrete(4), **settings)
 
     def tick(state, pair):
         state, action = agent.act(state, pair[0])
-        return agent.observe(
-            state, bdqn.Transition(pair[0], action, 4 * action - 6, pair[1], 0, 0)
-        ), action
+        ends = (pair[1] == frames[0]).all()
+        step = bdqn.Transition(pair[0], action, 4 * action - 6, pair[1], ends, 0)
+        return agent.observe(state, step), action
 
     @jax.jit
     def run(numbers):
@@ -150,7 +170,7 @@ def program(base, changes=(), last_stage=LEARNED):
         if last_stage < LEARNED:
             return (actions, stored)[: last_stage + 1]
         state, _ = jax.lax.scan(lambda state, _: agent.learn(state), state, length=40)
-        return actions, stored, (state.learner.params, state.bonus)
+        return actions, stored, (state.learner.policy_weights, state.bonus, state.explorer)
 
     return run, agent.numbers
 

@@ -1,20 +1,22 @@
-import importlib
+import runpy
 import sys
 
 import numpy as np
 import pytest
 import scipy.stats
 
-from experiments import bandits, bsuite, deep_sea, stochastic_chain
+from experiments import bandits, stochastic_chain
 from experiments.study import Study
+from experiments.untuned import bsuite
 
-NAMES = "atari bandits bsuite chain critique deep_sea masks overestimation regression speed"
+NAMES = "atari bandits chain critique masks overestimation regression speed stochastic_chain"
 
 
-@pytest.mark.parametrize("name", [*NAMES.split(), "stochastic_chain"])
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize("name", [*NAMES.split(), "untuned"])
 def test_a_quick_study_writes_its_numbers_and_its_figure(name, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "--quick", "--output", str(tmp_path)])
-    importlib.import_module(f"experiments.{name}").main()
+    runpy.run_module(f"experiments.{name}", run_name="__main__")
     assert len((tmp_path / f"{name}-quick.csv").read_text().splitlines()) > 1
     assert (tmp_path / f"{name}-quick.png").read_bytes().startswith(b"\x89PNG")
     assert "| --- |" in capsys.readouterr().out
@@ -76,12 +78,28 @@ def test_bsuites_scores_on_hand_worked_values():
         (120, 96, True),
     ]
     assert [bsuite.counts_as_solved(*case) for case in cases] == [1, 0, 0, 0, 1, 0]
-    assert [bsuite.deep_sea_score(10, at) for at in (1_000, 1_200, None)] == [1, 0, 0]
-    returns = [[0, 280], [-300, 101], [70, 70]]
-    assert [bsuite.swingup_score(np.array(r)) for r in returns] == pytest.approx([0.6, 0.5, 0.05])
+
+    def score(experiment, column, values, **setting):
+        return bsuite.setting_score(experiment, setting, [{column: value} for value in values])
+
+    found = [
+        score("bandit_noise", "total_regret", [0.2, 0]),
+        score("catch_scale", "total_regret", [2, 0, 0, 0, 0]),
+        score("cartpole", "raw_return", [99, 501]),
+        score("cartpole_swingup", "raw_return", [0, 280]),
+        score("cartpole_swingup", "raw_return", [-300, 101]),
+        score("mountain_car", "raw_return", [-100, -500]),
+        score("deep_sea", "total_bad_episodes", [1] * 800 + [0] * 200, size=10),
+        score("deep_sea", "total_bad_episodes", [1] * 950 + [0] * 250, size=10),
+        score("umbrella_length", "total_regret", [2, 0, 0, 0]),
+        score("discounting_chain", "total_return", [1, 1.1]),
+        score("memory_len", "total_perfect", [1, 1, 0]),
+    ]
+    assert found == pytest.approx([0.8, 0.75, 0.65, 0.6, 0.5, 0.8, 1, 0, 0, 0.5, 1])
+    assert bsuite.experiment_score("catch", [1, 0.5]) == 0.75
+    assert bsuite.experiment_score("catch_noise", [1, 0.5]) == 0.625
 
 
-def test_one_miss_in_a_hundred_is_no_success():
-    rows = [(10, "acting", 0.98), (20, "vote", 0.99), (30, "acting", 0.98999995)]
-    table = np.array(rows, [("episode", int), ("policy", "U8"), ("return", float)])
-    assert deep_sea.first_success(table, "acting") == 30
+def test_a_bsuite_trial_logs_each_episodes_part_of_its_totals():
+    (row,) = bsuite.trial("bandit_scale", 0, episodes=2_000, algorithm="random")
+    assert row["steps"] == 2_000 and row["score"] < 0.05

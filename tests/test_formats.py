@@ -125,7 +125,7 @@ def test_a_compiled_episode_in_format_1_goes_on_where_it_stood(tmp_path):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("name", ["baselines", "nested"])
+@pytest.mark.parametrize("name", ["baselines", "nested", "explorer"])
 def test_a_run_in_format_2_opens_whole_and_trains_on(name, tmp_path):
     """Reading a policy checks its stored Q-values. Never regenerate these: add a migration."""
     path, objects = copy(name, tmp_path, version=2), {"env": masked} if name == "nested" else {}
@@ -163,7 +163,7 @@ def test_a_changed_file_is_noticed_in_format_1_too(file, harm, message, tmp_path
         bdqn.load_run(path.parent)
 
 
-@pytest.mark.parametrize("name", ["cartpole", "deep-sea", "pong", "seeds", "dense-priors"])
+@pytest.mark.parametrize("name", ["cartpole", "deep-sea", "pong", "row-adam"])
 def test_the_settings_file_of_a_run_in_format_1_still_starts_a_new_run(name):
     typed = settings.read(HERE / "format_1" / name / "config.toml")
     assert vars(survey.new_run(None, [typed])[1].config).items() >= typed.items()
@@ -171,9 +171,9 @@ def test_the_settings_file_of_a_run_in_format_1_still_starts_a_new_run(name):
 
 def test_stored_settings_are_never_resolved_again(tmp_path, monkeypatch):
     before = train(run_dir=tmp_path, total_timesteps=200).config
-    monkeypatch.setitem(presets.PRESETS, "deep-sea", {"gamma": 0.1, "dueling": True})
+    monkeypatch.setitem(presets.PRESETS, "discrete", {"gamma": 0.1, "dueling": True})
     again = train(run_dir=tmp_path, total_timesteps=200, resume=True).config
-    monkeypatch.delitem(presets.PRESETS, "deep-sea")
+    monkeypatch.delitem(presets.PRESETS, "discrete")
     longer = bdqn.resume(tmp_path, total_timesteps=TINY["total_timesteps"], progress=False).config
     assert before == again == dataclasses.replace(longer, total_timesteps=200)
 

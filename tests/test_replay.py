@@ -219,6 +219,7 @@ def test_a_million_atari_steps_take_little_more_than_their_frames():
 def observed(rewards, **settings):
     """What replay holds after some ticks of these rewards."""
     space, lanes = gymnasium.spaces.Discrete(2), np.shape(rewards)[1]
+    settings |= {"algorithm": "bootstrapped"}
     agent = bdqn.make_agent(space, space, num_envs=lanes, buffer_size=2 * lanes, **settings)
     state, zeros = agent.init(KEY), np.zeros(lanes, int)
     for reward in rewards:

@@ -141,17 +141,17 @@ def test_spelling_out_a_value_that_a_run_has_anyway_changes_nothing(env, given):
     "change", [{"optimizer": "rmsprop"}, {"torso_sizes": 8}, {"loss": "huber"}]
 )
 def test_a_network_or_an_optimiser_never_swaps_the_algorithm(change):
-    assert found("DeepSea-5", **change)[1].config.acting == "optimistic"
+    assert found("DeepSea-5", **change)[1].config.explorer
 
 
 @pytest.mark.parametrize(
     ("env", "given", "need"),
     [
-        ("DeepSea-5", {"mask_prob": 0.1}, "mask is bernoulli"),
+        ("DeepSea-5", {"algorithm": "dqn", "cell_rate": 0.1}, "explorer is on"),
         ("Pong-v5", {"mask_prob": 0.1}, "mask is bernoulli"),
         ("Chain-5", {"temperature": 2}, "acting is softmax"),
         ("Chain-5", {"algorithm": "dqn", "reward_noise": 1}, "num_heads is above 1"),
-        ("Chain-5", {"layer_norm": True}, "torso_sizes"),
+        ("Chain-5", {"preset": "chain", "layer_norm": True}, "torso_sizes"),
         ("CartPole-v1", {"noop_max": 3}, "Atari"),
         ("CartPole-v1", {"byte_scale": 8}, "uint8"),
     ],

@@ -63,12 +63,12 @@ def test_rewards_are_clipped_and_then_scaled_for_learning_but_not_in_scores():
 
 
 def test_bootstrapping_solves_deep_sea_where_dithering_does_not():
-    optimistic, bootstrapped, dqn = (
+    explorer, bootstrapped, dqn = (
         bdqn.train("DeepSea-14", algorithm=name, stop_when_solved=True, progress=False)
-        for name in ("optimistic", "bootstrapped", "dqn")
+        for name in ("explorer", "bootstrapped", "dqn")
     )
     assert bootstrapped.solved_at() == len(bootstrapped.returns()) < 700
-    assert optimistic.solved_at() < 100
+    assert explorer.solved_at() < 100
     assert dqn.solved_at() is None
 
 

@@ -1,6 +1,7 @@
 """A trained ensemble on its own: small, and usable without replay, environment or pickle."""
 
 import functools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 
 from bdqn_jax.core import exploration
 from bdqn_jax.core.actors import ILLEGAL
+from bdqn_jax.core.cells import hashes
+from bdqn_jax.core.memory import Memory, discouraged
 from bdqn_jax.core.values import Weights
 from bdqn_jax.envs.steps import MASK_KEY
 from bdqn_jax.errors import BdqnError
@@ -46,17 +49,23 @@ class Model:
         """For one observation or a batch. The weights are a list, which is quick to dispatch."""
         weights = jax.tree.unflatten(structure, leaves)
         if jax.tree.leaves(obs)[0].ndim > len(self.fields[0].shape):
-            return self.q(weights, obs)
-        return self.q(weights, jax.tree.map(lambda x: x[None], obs))[0]
+            return self.q.in_rewards(weights, obs)
+        return self.q.in_rewards(weights, jax.tree.map(lambda x: x[None], obs))[0]
 
-    def _choose(self, structure: Any, leaves: Any, obs: Tree, legal: Any, head: int | None) -> Any:
-        q = self._q_values(structure, leaves, obs)
-        allowed = q if legal is None else jnp.where(legal[..., None, :], q, ILLEGAL)
-        voters = allowed if head is None else allowed[..., head : head + 1, :]
-        action = jnp.vectorize(exploration.vote, signature="(k,a)->()")(voters)
-        batch = jax.tree.map(lambda field, x: x.reshape(-1, *field.shape), self.space, obs)
-        valid = observations.are_valid(self.space, batch).reshape(action.shape)
-        return jnp.where(valid & jnp.isfinite(q).all(axis=(-2, -1)), action, _NOT_FINITE)
+    def _choose(
+        self, structure: Any, leaves: Any, obs: Tree, legal: Any, head: int | None, memory: Any
+    ) -> tuple[jax.Array, Memory | None]:
+        """An action for each of a batch, which may be of one, and the next memory."""
+        obs = jax.tree.map(lambda field, x: x.reshape(-1, *field.shape), self.space, obs)
+        q = self.q(jax.tree.unflatten(structure, leaves), obs)
+        valid = observations.are_valid(self.space, obs) & jnp.isfinite(q).all(axis=(1, 2))
+        if legal is not None:
+            q = jnp.where(legal.reshape(len(q), 1, -1), q, ILLEGAL)
+        if memory:
+            repeats = memory.repeats(hashes(obs), q.shape[-1])
+            q = discouraged(q, repeats, self.recipe.config.repeat_penalty)
+        action = jax.vmap(exploration.vote)(q if head is None else q[:, head : head + 1])
+        return jnp.where(valid, action, _NOT_FINITE), memory and memory.after(hashes(obs), action)
 
 
 class Policy:
@@ -69,13 +78,34 @@ class Policy:
     def __init__(self, model: Model, weights: Weights, layout: Sequence[Any] = ()) -> None:
         self.model, self.weights, self.layout = model, weights, list(layout)
 
-    def predict(self, obs: Tree, action_mask: Any = None, head: int | None = None) -> Any:
+    @property
+    def needs_memory(self) -> bool:
+        """Whether its actions depend on the episode so far, as they do with a `repeat_penalty`."""
+        return bool(self.model.recipe.config.repeat_penalty)
+
+    def new_memory(self, count: int = 1) -> Memory:
+        """The memory of `count` episodes that are about to begin."""
+        return Memory.empty(count)
+
+    def predict(
+        self,
+        obs: Tree,
+        action_mask: Any = None,
+        head: int | None = None,
+        memory: Memory | None = None,
+    ) -> Any:
         """The action, in the environment's space, for one observation or for a batch.
 
         `action_mask` says which actions are legal, unless the observation holds it. A policy that
-        was trained with masks needs one. With `head`, that head acts alone.
+        was trained with masks needs one. With `head`, that head acts alone. With a `memory`, which
+        some policies need, the result is the action and the next memory.
         """
         recipe = self.model.recipe
+        if memory is None and self.needs_memory:
+            raise BdqnError(
+                "This policy remembers its episode. Begin each with memory = policy.new_memory(), "
+                "and call action, memory = policy.predict(obs, memory=memory)."
+            )
         if action_mask is None and recipe.spaces.masked:
             action_mask = obs.get(MASK_KEY) if isinstance(obs, dict) else None
             if action_mask is None:
@@ -87,14 +117,19 @@ class Policy:
         if legal is not None and not legal.any(axis=-1).all():
             raise BdqnError("The action mask leaves no legal action. Is the episode over?")
         head = None if head is None else int(head)
-        index = np.asarray(self.model.choose(*self._on_device, obs, legal, head))
+        count = math.prod(batch)
+        if memory is not None and not (isinstance(memory, Memory) and len(memory.hashes) == count):
+            raise BdqnError(f"memory must come from policy.new_memory({count}), or from predict.")
+        index, memory = self.model.choose(*self._on_device, obs, legal, head, memory)
+        index = np.asarray(index).reshape(batch)
         if _NOT_FINITE in index.flat:
             raise BdqnError(
                 "The observation is not finite or has a category outside its space, or the "
                 "Q-values are not finite. Check it against the environment's observation_space."
             )
         action = recipe.spaces.actions.decode(index)
-        return action if action.ndim else int(action)
+        action = action if action.ndim else int(action)
+        return action if memory is None else (action, memory)
 
     def q_values(self, obs: Tree) -> np.ndarray:
         """Every head's values, priors included: [K, A], or [B, K, A] for a batch."""

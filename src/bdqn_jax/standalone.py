@@ -24,7 +24,7 @@ from bdqn_jax.envs.steps import MASK_KEY
 from bdqn_jax.errors import BdqnError, suggestion
 from bdqn_jax.policy import Model, Policy
 from bdqn_jax.replay.storage import NO_FRAME
-from bdqn_jax.settings import build, contracts
+from bdqn_jax.settings import build, contracts, resolution
 from bdqn_jax.settings.definitions import Config
 from bdqn_jax.settings.parsing import parse
 from bdqn_jax.settings.recipe import Parts, Recipe
@@ -34,7 +34,7 @@ from bdqn_jax.types import Batch, Key, Metrics, Transition, Tree
 
 _SHAPE_BATCHES = (
     *("n_step", "frame_stack", "clip_rewards", "reward_scale", "reward_noise", "relative_noise"),
-    *("bonus", "sampler", "recent_fraction", "actor"),
+    *("bonus", "sampler", "recent_fraction", "actor", "normalize_rewards"),
 )
 
 
@@ -44,9 +44,11 @@ def make_learner(
     """The learner that training uses, for your own batches from these gymnasium spaces.
 
     Takes settings, and `torso`, `head`, `optimizer`, `mask`, `loss`, `target_rule` and `objective`
-    as Python objects. No preset applies unless you name one.
+    as Python objects. No preset applies unless you name one, and the algorithm is bootstrapped.
     """
-    recipe, parts = _recipe(observation_space, action_space, False, settings)
+    recipe, parts = _recipe(observation_space, action_space, False, settings, explores=False)
+    if recipe.config.explorer:
+        raise BdqnError("The explorer counts the steps that an agent takes. Use make_agent.")
     for name in _SHAPE_BATCHES:
         if name in parts.names or (name in recipe.given and _differs(recipe.config, name)):
             raise BdqnError(
@@ -66,11 +68,11 @@ def make_agent(
 ) -> "Agent":
     """The agent that training runs, for `num_envs` of your own environments with these spaces.
 
-    Takes settings and Python objects as `train` does. No preset applies unless you name one.
-    `masked` says that you will pass action masks. With `donate`, each call uses up the state that
-    it is given, and replay is updated in place.
+    Takes settings and Python objects as `train` does. With another algorithm than the default, no
+    preset applies unless you name one. `masked` says that you will pass action masks. With
+    `donate`, each call uses up the state that it is given, and replay is updated in place.
     """
-    return Agent(*_recipe(observation_space, action_space, masked, settings), donate)
+    return Agent(*_recipe(observation_space, action_space, masked, settings, explores=True), donate)
 
 
 class _Standalone:
@@ -78,7 +80,7 @@ class _Standalone:
 
     def __init__(self, recipe: Recipe, parts: Parts) -> None:
         self.config, self._spaces, self._model = recipe.config, recipe.spaces, Model(recipe, parts)
-        self._q = jax.jit(self._model.q.__call__)
+        self._q = jax.jit(self._model.q.in_rewards)
 
     def _obs(self, name: str, obs: Tree, size: int | None, space: Any = None) -> Tree:
         def check(field: observations.Field, array: Array) -> None:
@@ -144,7 +146,7 @@ class Learner(_Standalone):
 
     def policy(self, state: LearnerState) -> Policy:
         """The policy of a state."""
-        return Policy(self._model, _copied(state.weights))
+        return Policy(self._model, _copied(state.policy_weights))
 
     @functools.cached_property
     def _init(self) -> Any:
@@ -258,7 +260,7 @@ class Agent(_Standalone):
 
     def policy(self, state: AgentState) -> Policy:
         """The policy of a state."""
-        return Policy(self._model, _copied(self.check(state).learner.weights))
+        return Policy(self._model, _copied(self.check(state).learner.policy_weights))
 
     def check(self, state: AgentState) -> AgentState:
         """Raise the error for any fault so far, such as a NaN reward. Under `jit` it cannot."""
@@ -319,7 +321,7 @@ class Agent(_Standalone):
     def _gathered(self, state: AgentState, age: Array, lane: Array) -> Batch:
         storage = dataclasses.replace(self._storage, gamma=state.numbers["gamma"])
         batch = storage.gather(state.replay.storage, storage.ids(state.replay.storage, age, lane))
-        return batch._replace(action=self._spaces.actions.decode(batch.action))
+        return batch._replace(action=self._spaces.actions.decode(batch.action), visit=None)
 
 
 def _leaving_storage(function: Any, jit: Any) -> Any:
@@ -341,13 +343,16 @@ def _leaving_storage(function: Any, jit: Any) -> Any:
 
 
 def _recipe(
-    observed: Any, actions: Any, masked: bool, settings: dict[str, Any]
+    observed: Any, actions: Any, masked: bool, settings: dict[str, Any], explores: bool
 ) -> tuple[Recipe, Parts]:
     parts, plain = Parts.split(settings)
     layer: dict[str, Any] = parse(plain) | {"python_objects": parts.names}
     space = observations.describe(observed)
     masked |= isinstance(space, dict) and MASK_KEY in space and layer.get("use_action_mask", True)
-    return Recipe.resolve([layer], Spaces(space, Actions.of(actions), masked), {}), parts
+    advice = {} if explores else {"algorithm": "bootstrapped"}
+    if explores and layer.get("algorithm", "explorer") == "explorer":
+        advice = resolution.by_spaces(jax.tree.leaves(space), layer)
+    return Recipe.resolve([layer], Spaces(space, Actions.of(actions), masked), advice), parts
 
 
 def _differs(config: Config, name: str) -> bool:

@@ -15,6 +15,16 @@ Number: TypeAlias = Any
 """A float, or a traced scalar in its place."""
 
 
+class Visit(NamedTuple):
+    """What the explorer notes of a step. F is the number of fine levels of cells."""
+
+    cells: Int[Array, "E F"]
+    next_cells: Int[Array, "E F"]
+    novelty: Float[Array, "E"]
+    off_policy: Any = False
+    """Whether the action was taken to explore, against the heads' advice."""
+
+
 class Transition(NamedTuple):
     """One step of each environment. Observations are single frames."""
 
@@ -31,6 +41,8 @@ class Transition(NamedTuple):
     """No value lies beyond this step, although the episode goes on."""
     first: Bool[Array, "E"] | None = None
     """Whether `obs` began an episode. The agent fills this in, for its bonus."""
+    visit: Visit | None = None
+    """The agent fills this in too, for replay."""
 
     @property
     def ended(self) -> Bool[Array, "E"]:
@@ -53,6 +65,8 @@ class Batch(NamedTuple):
     """The actions that are legal at `next_obs`. No other is bootstrapped from."""
     action_mask: Bool[Array, "B A"] | None = None
     """Those that were legal at `obs`. Only a user's objective reads it."""
+    visit: Visit | None = None
+    """The cells of `obs` and `next_obs`, which replay keeps so that they need not be found."""
 
 
 class Metrics(NamedTuple):

@@ -95,6 +95,12 @@ def test_a_data_parallel_run_with_stateful_components_resumes_exactly(tmp_path):
     assert np.sum(resumed.probes[-1]["value"]["bonus"]) == 600
 
 
+def test_the_default_agent_explores_data_parallel():
+    sizes = {"num_envs": 8, "torso_sizes": 8, "hidden_sizes": (), "total_timesteps": 1_200}
+    run = train("DeepSea-8", algorithm="explorer", eval_every=1_200, **sizes)
+    assert "data-parallel" in run.summary["placement"] and run.solved_at()
+
+
 def test_the_baselines_run_data_parallel_on_the_host_loop():
     settings = {"bonus": "rnd", "sampler": "prioritized", "dithering": "ez-greedy"}
     run = train("CartPole-v1", num_envs=8, total_timesteps=160, noisy_layers=True, **settings)

@@ -38,6 +38,9 @@ WORKLOADS: dict[str, Workload] = {
     "cartpole-seeds": Workload("CartPole-v1", _SEEDS),
     "cartpole-seeds-small-replay": Workload("CartPole-v1", _SEEDS | {"buffer_size": 2_000}),
     "cartpole-envpool": Workload("CartPole-v1", _SMALL_DQN | {"algorithm": "dqn"}),
+    "cartpole-explorer": Workload("CartPole-v1", {}),
+    "deep-sea-explorer": Workload("DeepSea-50", {}),
+    "minigrid-explorer": Workload("MiniGrid-DoorKey-8x8-v0", {}),
     "pong-dqn": Workload(
         "Pong-v5",
         _NATURE | {"algorithm": "dqn", "learning_starts": 1_000, "buffer_size": 50_000},

@@ -1,17 +1,21 @@
 """From a batch of environments' frames to legal actions. Training and evaluation both run this."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from bdqn_jax.core.actors import ILLEGAL, Actor, Epsilon, View
+from bdqn_jax.core.actors import ILLEGAL, Actor, Epsilon, Guide, View
+from bdqn_jax.core.cells import hashes
+from bdqn_jax.core.exploring import NOVELTY
 from bdqn_jax.core.faults import Fault
+from bdqn_jax.core.memory import Memory, discouraged
 from bdqn_jax.core.values import QFunction, Weights
 from bdqn_jax.spaces import Sizes, observations
-from bdqn_jax.types import Key, Tree
+from bdqn_jax.types import Key, Number, Tree
 
 
 class ActingState(NamedTuple):
@@ -23,6 +27,9 @@ class ActingState(NamedTuple):
     first: Bool[Array, "E"]
     """Whether the next frame begins an episode."""
     reward: Float[Array, "E"]
+    off_policy: Bool[Array, "E"] | None = None
+    """With an explorer: whether it chose the latest action, against the heads' advice."""
+    memory: Memory | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Acting:
     frame_stack: int = 1
     is_noisy: bool = True
     """Whether the network's layers may draw noise."""
+    repeat_penalty: Number = None
+    """If not None, what an action loses each time the episode takes it at one observation."""
 
     def init(self, key: Key, sizes: Sizes) -> ActingState:
         """The state of environments that are about to begin."""
@@ -44,6 +53,8 @@ class Acting:
             frames=observations.zeros(space, count) if self.frame_stack > 1 else None,
             first=jnp.ones(count, bool),
             reward=jnp.zeros(count, jnp.float32),
+            off_policy=jnp.zeros(count, bool) if self.q.cells else None,
+            memory=None if self.repeat_penalty is None else Memory.empty(count),
         )
 
     def act(
@@ -54,18 +65,29 @@ class Acting:
         obs: Tree,
         legal: Bool[Array, "E A"] | None,
         step: Float[Array, ""],
+        guide: Callable[..., Guide] | None = None,
     ) -> tuple[ActingState, Int[Array, "E"], Int[Array, ""]]:
-        """The next state, each environment's action, and any faults. It takes E + 1 keys."""
+        """The next state, each environment's action, and any faults. It takes E + 1 keys.
+
+        `guide` is given the observations, their cells, and each action's repeats.
+        """
         if state.frames is not None:
             obs = jax.tree.map(
                 lambda old, new: jax.vmap(_push)(old, new, state.first), state.frames, obs
             )
             state = state._replace(frames=obs)
-        q = self.q(weights, obs, keys[0] if self.is_noisy else None)
+        cells: Any = self.q.find_cells(weights, obs)
+        q = self.q(weights, obs, keys[0] if self.is_noisy else None, cells)
         allowed = jnp.ones((len(q), q.shape[-1]), bool) if legal is None else legal
         q = jnp.where(allowed[:, None], q, ILLEGAL)
+        memory = state.memory and state.memory.cleared(state.first)
+        repeats: Any = 0.0
+        if memory:
+            repeats = memory.repeats(hashes(obs), q.shape[-1])
+            q = discouraged(q, repeats, self.repeat_penalty)
         seen = observations.restore(self.q.network.encoder.space, obs)
         view = View(seen, q, allowed, state.first, state.reward, step, self.epsilon.at(step))
+        view = view._replace(guide=guide(obs, cells, repeats) if guide else None)
 
         def choose(own: Tree, key: Key, view: View) -> tuple[Tree, Array, Array]:
             key, spare_key = (key, None) if legal is None else jax.random.split(key)
@@ -76,10 +98,14 @@ class Acting:
                 action = jnp.where(view.legal[action], action, view.random_action(spare_key))
             return own, action, in_range
 
-        axes = View(0, 0, 0, 0, 0, None, None)  # type: ignore[arg-type]
+        axes = View(0, 0, 0, 0, 0, None, None, 0)  # type: ignore[arg-type]
         actor, action, in_range = jax.vmap(choose, (0, 0, axes))(state.actor, keys[1:], view)
         faults = Fault.ACTION.unless(in_range) | Fault.NO_LEGAL_ACTION.unless(allowed.any(axis=1))
-        return state._replace(actor=actor), action, faults
+        state = state._replace(actor=actor, memory=memory and memory.after(hashes(obs), action))
+        if guide:
+            explores = self.heads(state) <= NOVELTY
+            state = state._replace(off_policy=explores & (action != q.mean(axis=1).argmax(axis=1)))
+        return state, action, faults
 
     def after(self, state: ActingState, reward: Array, ended: Bool[Array, "E"]) -> ActingState:
         """The state once the environments have stepped."""

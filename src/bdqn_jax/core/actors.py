@@ -17,6 +17,23 @@ ILLEGAL = -(2.0**60)
 MAX_REPEATS = 10_000
 
 
+class Guide(NamedTuple):
+    """What the explorer tells an actor."""
+
+    novelty: Float[Array, "A"]
+    """The novelty that each action is expected to lead to."""
+    recent_novelty: Float[Array, ""]
+    """The mean novelty of recent steps."""
+    cost: Float[Array, "A"]
+    """The planner's distance, by way of each action, to one that has seldom been tried."""
+    fresh: Bool[Array, ""]
+    """Whether this frame is new to its episode."""
+    planned_share: Float[Array, ""]
+    """The chance that an episode which begins here should follow the planner."""
+    novelty_share: Float[Array, ""]
+    """The chance that it should otherwise seek novelty."""
+
+
 class View(NamedTuple):
     """What an actor sees of its environment."""
 
@@ -32,6 +49,8 @@ class View(NamedTuple):
     """Environment steps of the seed so far."""
     epsilon: Float[Array, ""]
     """The run's chance of a random action at this step."""
+    guide: Guide | None = None
+    """In training, if the agent has an explorer."""
 
     def random_action(self, key: Key) -> Int[Array, ""]:
         """A legal action, drawn uniformly."""

@@ -9,6 +9,7 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from bdqn_jax.core import losses
+from bdqn_jax.core.cells import CellsState
 from bdqn_jax.core.objectives import Estimates, Objective
 from bdqn_jax.core.optimizers import Optimizer
 from bdqn_jax.core.values import QFunction, Weights
@@ -24,8 +25,12 @@ class LearnerState(NamedTuple):
     params: Params
     prior: Tree
     statistics: FieldStatistics
+    cells: CellsState | None
+    unit: Float[Array, ""] | None
     target: Params | None
     """None if it would be copied after every update: the parameters then serve as they are."""
+    average: Params | None
+    """Of the recent parameters, which is free of the jitter of single updates."""
     opt_state: optax.OptState
     objective: Tree
     key: Key
@@ -38,7 +43,29 @@ class LearnerState(NamedTuple):
     @property
     def weights(self) -> Weights:
         """The part that acting needs."""
-        return Weights(self.params, self.prior, self.statistics)
+        return Weights(self.params, self.prior, self.statistics, self.cells, self.unit)
+
+    @property
+    def policy_weights(self) -> Weights:
+        """Those that are evaluated and saved."""
+        params = (self.average or self.params)._replace(cell_values=self.params.cell_values)
+        return self.weights._replace(params=params)
+
+    @property
+    def observed(self) -> Tree:
+        """The part that follows what is observed, and that no update changes."""
+        return self.statistics, self.cells, self.unit
+
+    def with_observed(self, observed: Tree) -> "LearnerState":
+        """This state with another `observed` part."""
+        return self._replace(statistics=observed[0], cells=observed[1], unit=observed[2])
+
+
+class CellRates(NamedTuple):
+    """How far each sample moves the values of its cells: to its target, and to 0."""
+
+    learning: Float[Array, "B F"]
+    forgetting: Float[Array, "B F"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,40 +79,51 @@ class Learner:
     target_rule: losses.TargetRule
     gamma: Number
     target_period: int
+    averaging: Number = None
+    """If not None, the policy averages the parameters over about this part of all updates."""
 
     def init(self, key: Key, sizes: Sizes) -> LearnerState:
         """A new learner."""
         weights_key, objective_key, key = jax.random.split(key, 3)
         weights = self.q.init(weights_key)
+        trained = weights.params._replace(cell_values=None)
         return LearnerState(
             *weights,
             # A copy, because one buffer in two places could not be donated.
-            target=jax.tree.map(jnp.copy, weights.params) if self.target_period > 1 else None,
-            opt_state=self.optimizer.init(weights.params),
+            target=jax.tree.map(jnp.copy, trained) if self.target_period > 1 else None,
+            average=None if self.averaging is None else jax.tree.map(jnp.copy, trained),
+            opt_state=self.optimizer.init(trained),
             objective=self.objective.init(objective_key, sizes),
             key=key,
             updates=jnp.int32(0),
             target_age=jnp.int32(0),
         )
 
-    def update(self, state: LearnerState, batch: Batch) -> tuple[LearnerState, Metrics]:
+    def update(
+        self, state: LearnerState, batch: Batch, cell_rates: CellRates | None = None
+    ) -> tuple[LearnerState, Metrics]:
         """One gradient step, and any target copy. Actions count from 0, and rewards are [B, K]."""
         network, space = self.q.network, self.q.network.encoder.space
         key = jax.random.fold_in(state.key, state.updates)
         online_key, next_key, target_key, own_key = jax.random.split(key, 4)
-        target = state.weights._replace(params=state.target or state.params)
-        untrained = self.q.untrained(state.weights, batch.obs)
+        # Cells' values have no target copies, so that a reward travels back through them at once.
+        table, trained = state.params.cell_values, state.params._replace(cell_values=None)
+        target = state.weights._replace(
+            params=(state.target or trained)._replace(cell_values=table)
+        )
+        cells, next_cells = batch.visit[:2] if batch.visit else (None, None)
+        added = self.q.added(state.weights, batch.obs, cells)
         shown = observations.restore_both(space, batch)
 
         # XLA drops the online pass if the rule ignores it, and shares the priors' between the two.
         next_value = jax.vmap(lambda *one: losses.next_value(self.target_rule, *one))(
-            self.q(state.weights, batch.next_obs, next_key),
-            self.q(target, batch.next_obs, target_key),
+            self.q(state.weights, batch.next_obs, next_key, next_cells),
+            self.q(target, batch.next_obs, target_key, next_cells),
             batch.next_action_mask,
         )
 
         def loss(params: Params, inputs: Tree) -> tuple[Float[Array, ""], tuple[Tree, Metrics]]:
-            q = network.values(params, inputs, online_key) + untrained
+            q = network.values(params, inputs, online_key) + added
             q_taken = jax.vmap(losses.value_of)(q, batch.action)
             td_error = jax.vmap(losses.td_errors)(
                 q_taken,
@@ -93,7 +131,7 @@ class Learner:
                 discount=self.gamma * batch.discount,
                 next_value=next_value,
             )
-            online = state.weights._replace(params=params)
+            online = state.weights._replace(params=params._replace(cell_values=table))
             estimates = Estimates(
                 td_loss=losses.masked_loss(self.loss, td_error, batch.mask),
                 td_error=td_error,
@@ -109,12 +147,18 @@ class Learner:
             return value, (own, Metrics(value, td_error, q_taken, extra))
 
         params, opt_state, (objective, metrics) = self.optimizer.step(
-            state.weights, state.opt_state, loss, batch
+            state.weights._replace(params=trained), state.opt_state, loss, batch
         )
+        if cell_rates is not None:
+            error = jnp.where(batch.mask == 0, 0, batch.mask * metrics.td_error).mean(axis=1)
+            at = table.at[cells, batch.action[:, None]]
+            steps = cell_rates.learning * error[:, None] - cell_rates.forgetting * at.get()
+            table = at.add(steps, mode="drop")
         age = (state.target_age + 1) % self.target_period
         state = state._replace(
-            params=params,
+            params=params._replace(cell_values=table),
             target=state.target and self._copied(params, state.target, age),
+            average=state.average and self._averaged(params, state, age),
             opt_state=opt_state,
             objective=objective,
             updates=jnp.asarray(optax.safe_increment(state.updates)),
@@ -124,3 +168,12 @@ class Learner:
 
     def _copied(self, params: Params, target: Params, age: Array) -> Tree:
         return optax.periodic_update(params, target, age, self.target_period)
+
+    def _averaged(self, params: Params, state: LearnerState, age: Array) -> Tree:
+        """It moves only as the targets are copied, so it costs little."""
+        rate = jnp.minimum(self.target_period / (self.averaging * state.updates), 1)
+        return jax.lax.cond(
+            age == 0,
+            lambda: optax.incremental_update(params, state.average, rate),
+            lambda: state.average,
+        )

@@ -69,8 +69,7 @@ class RowAdam(Optimizer):
         (b1, b2), (mean, rms, idle, count) = ADAM_DECAYS, state[1]
         params, rows = weights.params, self.network.rows(batch.obs)
         grads, found = _row_gradients(params, rows, loss)
-        first = (rows[:, None] == rows[None]).argmax(axis=1)
-        gradient = _add(jnp.zeros_like(grads.table), first, grads.table)[first]
+        gradient = _totals(rows, grads.table)
         idle, count = jnp.minimum(idle, 2**30) + 1, optax.safe_increment(count)
 
         def decay(factor: float, steps: Array) -> Array:
@@ -86,6 +85,27 @@ class RowAdam(Optimizer):
         rest, others = self.transform(params, state[0], grads)
         moments = Moments(mean, rms, idle, jnp.asarray(count))
         return rest._replace(table=table), (others, moments), found
+
+
+class SparseAdam(RowAdam):
+    """Adam on the rows that were read, so that the others cost nothing."""
+
+    def step(
+        self, weights: Weights, state: Tree, loss: LossOfParams, batch: Batch
+    ) -> tuple[Params, Tree, Tree]:
+        """A row that is read twice gets the same new values twice."""
+        (b1, b2), (mean, rms, idle, count) = ADAM_DECAYS, state[1]
+        params, rows = weights.params, self.network.rows(batch.obs)
+        grads, found = _row_gradients(params, rows, loss)
+        gradient, count = _totals(rows, grads.table), optax.safe_increment(count)
+        mean = mean.at[rows].set(b1 * mean[rows] + (1 - b1) * gradient)
+        rms = rms.at[rows].set(jnp.sqrt(b2 * rms[rows] ** 2 + (1 - b2) * gradient**2))
+        root = jnp.sqrt(1 - b2**count)
+        rate = once_computed(grads, self.rate * root / (1 - b1**count))
+        moved = params.table[rows] - rate * mean[rows] / (rms[rows] + self.eps * root)
+        rest, others = self.transform(params, state[0], grads)
+        moments = Moments(mean, rms, idle, jnp.asarray(count))
+        return rest._replace(table=params.table.at[rows].set(moved)), (others, moments), found
 
 
 class RowInputSteps(InputSteps):
@@ -108,6 +128,12 @@ def _row_gradients(params: Params, rows: Int[Array, "B"], loss: LossOfParams) ->
     """Gradients whose table has a row for each of the batch, and whatever else the loss gave."""
     read = params._replace(table=params.table[rows])
     return jax.grad(lambda own: loss(own, own.table), has_aux=True)(read)
+
+
+def _totals(rows: Int[Array, "B"], values: Float[Array, "B ..."]) -> Array:
+    """For each of the batch, the sum of the values of all that share its row."""
+    first = (rows[:, None] == rows[None]).argmax(axis=1)
+    return _add(jnp.zeros_like(values), first, values)[first]
 
 
 def _add(table: Array, rows: Int[Array, "B"], values: Float[Array, "B ..."]) -> Array:

@@ -9,6 +9,9 @@ from jaxtyping import Array, Float
 from bdqn_jax.core.priors import standardize
 from bdqn_jax.types import Key, Number
 
+VALUE_RANGE = 32.0
+"""Far above 1, so that the jitter of Adam's steps is small beside the gaps between actions."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Rewards:
@@ -29,3 +32,8 @@ class Rewards:
         noise = standardize(jax.random.normal(key, (len(reward), self.noisy_copies)))
         deviation = self.noise + self.relative_noise * jnp.abs(reward)
         return (reward + bonus)[:, None] + deviation[:, None] * noise
+
+
+def widened(unit: Array, sums: Float[Array, "E"]) -> Float[Array, ""]:
+    """The unit in which the largest discounted sum of rewards so far is `VALUE_RANGE`."""
+    return jnp.maximum(unit, jnp.abs(sums).max() / VALUE_RANGE)

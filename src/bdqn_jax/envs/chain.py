@@ -65,10 +65,11 @@ class Chain(Task):
         """The features of a state, counted from 0."""
         return position if self.features == "one-hot" else jnp.arange(self.size) <= position
 
-    def advice(self, given: Settings) -> Settings:
-        """2,000 episodes."""
-        steps = 2_000 * self.horizon
-        return {"preset": "chain", "total_timesteps": steps, "eval_every": 50 * self.horizon}
+    @property
+    def protocol(self) -> Settings:
+        """2,000 episodes of one environment."""
+        lengths = {"total_timesteps": 2_000 * self.horizon, "eval_every": 50 * self.horizon}
+        return lengths | {"num_envs": 1, "eval_episodes": 1}
 
     def solved_at(self, returns: Any, evaluations: Any) -> int | None:
         """The 100th training episode with the best return."""

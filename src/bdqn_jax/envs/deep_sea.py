@@ -63,20 +63,11 @@ class DeepSea(Task):
         """1 for what bsuite calls a bad episode: it chose left while on the diagonal."""
         return state[2]
 
-    def advice(self, given: Settings) -> Settings:
-        """50 N episodes. Another algorithm or rule than the optimistic gets the paper's preset."""
-        own = given | dict.fromkeys(given.get("python_objects", ()), "own")
-        advice: Settings = {"total_timesteps": 50 * self.size**2, "eval_every": 10 * self.size}
-        rules = (own.get(name, "optimistic") for name in ("algorithm", "acting", "target_rule"))
-        if set(rules) != {"optimistic"} or own.get("prior_scale") == 0 or own.get("num_heads") == 1:
-            return advice | {"preset": "deep-sea"}
-        # `input_rate` needs the built-in heads to come first. Otherwise Adam takes its place.
-        other_network = own.get("torso", "auto") not in ("auto", "none") or any(
-            own.get(name) for name in ("torso_sizes", "head", "noisy_layers")
-        )
-        if other_network and own.get("preset") in (None, "", "deep-exploration"):
-            advice |= {"input_rate": 0.0, "learning_rate": 1e-3}
-        return advice | {"preset": "deep-exploration"}
+    @property
+    def protocol(self) -> Settings:
+        """50 N episodes of one environment, with an update at each step."""
+        lengths = {"total_timesteps": 50 * self.size**2, "eval_every": 10 * self.size}
+        return lengths | {"num_envs": 1, "steps_per_update": 1.0, "eval_episodes": 1}
 
     def solved_at(self, returns: Any, evaluations: Any) -> int | None:
         """The first evaluation at which the vote reaches the treasure. Under noise, none."""

@@ -52,9 +52,10 @@ class Task(JaxEnv):
 
     size: int
 
+    @property
     @abc.abstractmethod
-    def advice(self, given: Settings) -> Settings:
-        """The preset that goes with the settings that were `given`, and lengths for this size."""
+    def protocol(self) -> Settings:
+        """The lengths and the compute budget under which this task's figures are published."""
 
     def solved_at(self, returns: Any, evaluations: Any) -> int | None:
         """The episode at which the task's published criterion was met, for reports only.

@@ -132,14 +132,12 @@ def opens_twice(found: Environment, config: Config) -> bool:
 
 
 def _advice(found: Environment, family: str, spaces: Spaces, given: Settings) -> Settings:
+    """The defaults that follow from the spaces, and from any protocol of the task's."""
+    fields, advice = jax.tree.leaves(spaces.observation), {}
     if isinstance(found.jax_env, Task):  # Their features are part of their published definitions.
-        return found.jax_env.advice(given) | {"normalize_observations": False}
-    fields = jax.tree.leaves(spaces.observation)
+        advice = found.jax_env.protocol | {"normalize_observations": False}
     if family == "atari":
         return {"preset": "atari"}
     if found.name.endswith("-MinAtar"):
         return {"preset": "minatar"}
-    if any(field.is_image for field in fields):
-        return {"preset": "pixels"}
-    few_states = all(field.sizes and len(field.shape) < 3 for field in fields)
-    return {"preset": "discrete" if few_states else "classic"}
+    return advice | resolution.by_spaces(fields, given)

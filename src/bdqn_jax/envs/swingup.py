@@ -64,9 +64,11 @@ class CartpoleSwingup(Task):
         ]
         return jnp.array([*motion, *flags])
 
-    def advice(self, given: Settings) -> Settings:
-        """About 1,000 episodes."""
-        return {"preset": "swingup", "total_timesteps": 1_000 * STEPS, "eval_every": 20 * STEPS}
+    @property
+    def protocol(self) -> Settings:
+        """About 1,000 episodes of one environment."""
+        lengths = {"total_timesteps": 1_000 * STEPS, "eval_every": 20 * STEPS}
+        return lengths | {"num_envs": 1, "eval_episodes": 1}
 
     def solved_at(self, returns: Any, evaluations: Any) -> int | None:
         """The first training episode that bsuite counts as a swing-up."""

@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array
 
 from bdqn_jax.core import exploration, faults
-from bdqn_jax.core.acting import Acting, ActingState
+from bdqn_jax.core.acting import ActingState
 from bdqn_jax.core.actors import Actor, Epsilon, EpsilonGreedy, View
 from bdqn_jax.core.faults import Fault
 from bdqn_jax.core.values import Weights
@@ -95,7 +95,7 @@ class Evaluator:
         fixed = EpsilonGreedy(_VoteOrHead()) if config.eval_epsilon else _VoteOrHead()
         players = _Players(fixed, builder.actor() if config.eval_acting else Actor())
         epsilon = Epsilon(config.eval_epsilon, config.eval_epsilon)
-        self._acting = Acting(builder.q_function(), players, epsilon, config.frame_stack, False)
+        self._acting = builder.acting(builder.q_function(), players, epsilon, is_noisy=False)
         self._jitted = jax.jit(self._begin), jax.jit(self._act), jax.jit(self._play_compiled)
 
     def play(

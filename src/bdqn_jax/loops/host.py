@@ -74,8 +74,10 @@ class HostLoop(Loop):
         """What acting and observing change."""
 
         def pick(state: State) -> Tree:
-            statistics: Any = state.agent.learner.statistics
-            return state.agent._replace(numbers={}, learner=statistics), state.world
+            agent: Any = state.agent
+            counts = agent.explorer and agent.explorer.counts
+            own = agent._replace(numbers={}, learner=agent.learner.observed, explorer=counts)
+            return own, state.world
 
         return _Part(self.shapes._replace(world=self._pending), pick)
 

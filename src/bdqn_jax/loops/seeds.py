@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bdqn_jax.core import faults
+from bdqn_jax.core import explorer, faults
 from bdqn_jax.core.faults import Fault
 from bdqn_jax.loops.base import Loop, SeedGroup, State, Trace
 from bdqn_jax.loops.schedule import Schedule
@@ -27,6 +27,8 @@ class Outcome(NamedTuple):
     """As arrays of [T, E]."""
     metrics: Metrics
     tally: float
+    exploration: dict[str, float]
+    """The explorer's report; empty without one."""
 
 
 class Chunk(NamedTuple):
@@ -97,7 +99,7 @@ class Seeds:
 
     def weights(self, seeds: Container[int]) -> dict[int, Tree]:
         """A copy of these seeds' weights, which must be finite."""
-        weights = self.copies(lambda state: state.agent.learner.weights, seeds)
+        weights = self.copies(lambda state: state.agent.learner.policy_weights, seeds)
         for seed, own in weights.items():
             if not all(np.isfinite(array).all() for array in jax.tree.leaves(own)):
                 faults.raise_first(Fault.LOSS, f"in seed {seed}", 0)
@@ -123,22 +125,23 @@ class Seeds:
 
         def run(group: SeedGroup) -> Tree:
             trace, (agent, metrics, world, _) = group.advance(updates, tick, live), group.state
-            return trace, *fetch((metrics, agent.faults, world and world.running.tally))
+            counts = agent.explorer and explorer.reported(agent.explorer, agent.learner.cells)
+            return trace, *fetch((metrics, agent.faults, world and world.running.tally, counts))
 
         outcomes, count = {}, self.loop.recipe.spaces.actions.count
         for group, results in zip(groups, self.map(run, groups), strict=True):
             for row, seed in enumerate(group.seeds):
                 if seed in live:
-                    trace, metrics, bits, tally = _row(results, row)
+                    trace, metrics, bits, tally, counts = _row(results, row)
                     where = f"in seed {seed} by step {(tick + ticks) * self.config.num_envs:,}"
                     faults.raise_first(
                         int(bits) & build.fatal_faults(self.loop.parts), where, count
                     )
                     if bits:
                         self.weights({seed})
-                    outcomes[seed] = Outcome(
-                        trace, metrics, float(np.sum(0 if tally is None else tally))
-                    )
+                    tally = float(np.sum(0 if tally is None else tally))
+                    report = explorer.report(*counts) if counts else {}
+                    outcomes[seed] = Outcome(trace, metrics, tally, report)
         return outcomes
 
     def _with(self, seeds: Container[int]) -> list[SeedGroup]:

@@ -62,7 +62,7 @@ class Encoder:
         pictures, vectors = [], []
         for place, (field, array) in enumerate(zip(self.fields, jax.tree.leaves(obs), strict=True)):
             if field.sizes:
-                vectors.append(_one_hot(field, array))
+                vectors.append(one_hot(field, array))
                 continue
             x = self._scaled(field, statistics.get(place), array)
             if field in self.images:  # Stacked frames join the channels.
@@ -96,7 +96,8 @@ class Encoder:
         return jnp.moveaxis(array, 2, -1) if channels_first else array
 
 
-def _one_hot(field: Field, array: Shaped[Array, "B ..."]) -> Float[Array, "B F"]:
+def one_hot(field: Field, array: Shaped[Array, "B ..."]) -> Float[Array, "B F"]:
+    """A field of categories, with an input for each value of each element."""
     element = np.repeat(np.arange(len(field.sizes)), field.sizes)
     value = np.concatenate(
         [s + np.arange(n) for s, n in zip(field.starts, field.sizes, strict=True)]

@@ -32,6 +32,8 @@ class Params(NamedTuple):
     """For index observations, the first layer's kernel: [N, H] in a torso, else [N, K, H]."""
     torso: Tree
     heads: Heads
+    cell_values: Any = None
+    """What each fine cell adds to every head's values, [rows, A]. No optimiser moves it."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from bdqn_jax.core.agent import Agent, AgentState, Components, Numbers
+from bdqn_jax.core.learner import LearnerState
 from bdqn_jax.errors import BdqnError
 from bdqn_jax.parallel import devices, hosts
 from bdqn_jax.parallel.replay import ShardedReplay
@@ -124,16 +125,20 @@ class Placement:
         """Make the targets' age one value for all vmapped seeds, so that its branch stays one."""
         if self.seeds == self.seed_devices:
             return state
-        age = lax.pmax(state.learner.target_age, _VMAP)
-        return state._replace(learner=state.learner._replace(target_age=age))
+
+        def alike(learner: LearnerState) -> LearnerState:
+            return learner._replace(target_age=lax.pmax(learner.target_age, _VMAP))
+
+        explorer = state.explorer and state.explorer._replace(learner=alike(state.explorer.learner))
+        return state._replace(learner=alike(state.learner), explorer=explorer)
 
     def after_update(self, state: AgentState) -> AgentState:
         """Each shard has stepped a slice of the parameters. Give every shard the whole."""
         if self.shards == 1:
             return state
         own, whole = state.learner, NamedSharding(self.mesh, P())
-        params, target = lax.with_sharding_constraint((own.params, own.target), whole)
-        return state._replace(learner=own._replace(params=params, target=target))
+        copies = {name: getattr(own, name) for name in ("params", "target", "average")}
+        return state._replace(learner=own._replace(**lax.with_sharding_constraint(copies, whole)))
 
     @functools.cached_property
     def mesh(self) -> Mesh:
@@ -225,6 +230,7 @@ def _seeds_per_call(config: Config, used: int) -> int:
         return config.num_seeds
     width = sum(config.torso_sizes) + config.num_heads * sum(config.hidden_sizes)
     tiny = config.backend in ("gymnax", "jax") and width * config.batch_size <= 2**14
+    tiny &= not config.explorer  # Under vmap, every seed would pay for the largest plan.
     each, left_over = divmod(config.num_seeds, devices.cores())
     return each if tiny and not left_over else 1
 

@@ -25,7 +25,9 @@ class ShardedReplay:
             num_envs=whole.storage.num_envs // self._count,
             buffer_size=math.ceil(whole.storage.buffer_size / self._count),
         )
-        self._share = Replay(storage, whole.sampler, whole.batch_size // self._count)
+        self._share = dataclasses.replace(
+            whole, storage=storage, batch_size=whole.batch_size // self._count
+        )
 
     def init(self, key: Key, sizes: Sizes) -> ReplayState:
         """Empty shares."""

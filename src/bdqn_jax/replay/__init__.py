@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from bdqn_jax.replay.samplers import Sampler, Stored
 from bdqn_jax.replay.storage import Storage, StorageState
 from bdqn_jax.spaces import Sizes
-from bdqn_jax.types import Batch, Key, Metrics, Transition, Tree
+from bdqn_jax.types import Batch, Key, Metrics, Number, Transition, Tree
 
 
 class ReplayState(NamedTuple):
@@ -26,6 +26,8 @@ class Sample(NamedTuple):
     ids: Int[Array, "B"]
     is_stored: Bool[Array, "B"]
     """False where the sampler named an id that holds no transition."""
+    novelty: Batch | None
+    """Every other row, with novelty as its reward."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Replay:
     storage: Storage
     sampler: Sampler
     batch_size: int
+    novelty_gamma: Number = None
 
     def init(self, key: Key, sizes: Sizes) -> ReplayState:
         """An empty buffer."""
@@ -62,7 +65,10 @@ class Replay:
         is_stored = (ids >= 0) & (ids < storage.capacity) & (storage.ages(held, ids) < held.ticks)
         batch = storage.gather(held, ids)
         weights = jnp.where(is_stored, weights, 0)
-        return Sample(batch._replace(mask=batch.mask * weights[:, None]), ids, is_stored)
+        novelty = None
+        if storage.cell_levels:
+            novelty = storage.gather_novelty(held, ids[::2], self.novelty_gamma)
+        return Sample(batch._replace(mask=batch.mask * weights[:, None]), ids, is_stored, novelty)
 
     def update(self, state: ReplayState, ids: Int[Array, "B"], metrics: Metrics) -> ReplayState:
         """Tell the sampler what an update found."""

@@ -16,11 +16,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from bdqn_jax.spaces import Spaces, observations
-from bdqn_jax.types import Batch, Number, Transition, Tree
+from bdqn_jax.types import Batch, Number, Transition, Tree, Visit
 
 SPARE_BYTES = 2**27
 """Room for episodes' first frames: at least this, or a frame for every 32 steps if more."""
 NO_FRAME = -1
+NOVELTY_STEPS = 3
 
 
 class Records(NamedTuple):
@@ -35,6 +36,7 @@ class Records(NamedTuple):
     mask: Float[Array, "N K"]
     action_masks: Any
     """The legal actions before and after the step, as packed bits: [N, 2, A / 8], or None."""
+    visit: Visit | None
 
 
 class StorageState(NamedTuple):
@@ -63,6 +65,8 @@ class Storage:
     gamma: Number = 0.99
     rewards_by_head: bool = False
     spare_bytes: int = SPARE_BYTES
+    cell_levels: int = 0
+    """If not 0, a `Visit` with this many levels is kept for each transition."""
 
     @property
     def length(self) -> int:
@@ -95,12 +99,17 @@ class Storage:
             ended=jnp.zeros(size, bool),
             mask=jnp.zeros((size, self.num_heads), jnp.float32),
             action_masks=jnp.zeros(bits, jnp.uint8) if self.spaces.masked else None,
+            visit=self._no_visits() if self.cell_levels else None,
         )
         rings = jax.tree.map(
             lambda f: jnp.zeros((frames, math.prod(f.shape)), f.dtype), self.spaces.observation
         )
         current = jnp.full((self.num_envs, self.frame_stack), NO_FRAME, jnp.int32)
         return StorageState(rings, zero, current, records, zero, zero)
+
+    def _no_visits(self) -> Visit:
+        cells = (jnp.zeros((self.capacity, self.cell_levels), jnp.int32) for _ in range(2))
+        return Visit(*cells, *(jnp.zeros(self.capacity, kind) for kind in (jnp.float32, bool)))
 
     def add(
         self, state: StorageState, step: Transition, mask: Float[Array, "E K"]
@@ -114,7 +123,9 @@ class Storage:
         terminal, bits = step.terminated | step.life_lost, None
         if step.action_mask is not None and step.next_action_mask is not None:
             bits = jnp.packbits(jnp.stack([step.action_mask, step.next_action_mask], 1), axis=-1)
-        record = Records(rows, step.action, step.reward, terminal, step.ended, mask, bits)
+        record = Records(
+            rows, step.action, step.reward, terminal, step.ended, mask, bits, step.visit
+        )
         ids = self.ids(state, -1, jnp.arange(self.num_envs))
         state = state._replace(
             current=jnp.where(step.ended[:, None], NO_FRAME, rows[:, 1:]),
@@ -145,6 +156,14 @@ class Storage:
         """How many ticks before the latest one these transitions were stored."""
         return (state.cursor - 1 - ids // self.num_envs) % self.length
 
+    def gather_novelty(self, state: StorageState, ids: Int[Array, "B"], gamma: Number) -> Batch:
+        """The same for one head, with novelty as the reward and windows that no action cuts."""
+        assert state.records.visit is not None
+        records = state.records._replace(reward=state.records.visit.novelty, visit=None)
+        own = dataclasses.replace(self, gamma=gamma, n_step=min(self.n_step, NOVELTY_STEPS))
+        batch = own.gather(state._replace(records=records), ids)
+        return batch._replace(mask=jnp.ones((len(ids), 1), jnp.float32))
+
     def gather(self, state: StorageState, ids: Int[Array, "B"]) -> Batch:
         """The n-step transitions that begin at `ids`."""
         stored, (reward, discount, final) = state.records, self._returns(state, ids)
@@ -155,6 +174,9 @@ class Storage:
             bits = stored.action_masks[ids, when]
             return jnp.unpackbits(bits, axis=-1, count=self.spaces.actions.count).astype(bool)
 
+        visit = jax.tree.map(lambda column: column[ids], stored.visit)
+        if stored.visit:
+            visit = visit._replace(next_cells=stored.visit.next_cells[final])
         stacked = observations.stack(self.spaces.observation, self.frame_stack)
         return Batch(
             obs=self._read(state, stored.rows[ids][:, :-1], stacked),
@@ -165,6 +187,7 @@ class Storage:
             mask=stored.mask[ids],
             next_action_mask=legal(final, 1),
             action_mask=legal(ids, 0),
+            visit=visit,
         )
 
     def _returns(self, state: StorageState, ids: Int[Array, "B"]) -> tuple[Array, Array, Array]:
@@ -174,6 +197,8 @@ class Storage:
         # The window closes at an episode's end, or at the latest step that has happened.
         latest = ahead == self.ages(state, ids)[:, None]
         closes = stored.terminal[window] | stored.ended[window] | latest
+        if stored.visit:  # It also closes before an action that the heads would not have taken.
+            closes |= stored.visit.off_policy[(window + self.num_envs) % self.capacity]
         extra_steps = jnp.where(closes, ahead, self.n_step - 1).min(axis=1)
         weights = jnp.append(1.0, jnp.float32(self.gamma) ** ahead[0, 1:])
         shares = jnp.where(ahead <= extra_steps[:, None], weights[None], 0.0)

@@ -28,8 +28,18 @@ _ADDED = {
     "priority_exponent": 0.6,
     "importance_exponent": 0.4,
     "importance_steps": 0,
+    "explorer": False,
+    "planned_share": 0.8,
+    "novelty_share": 0.5,
+    "novelty_gamma": 0.95,
+    "count_elements": True,
+    "cell_rate": 0.8,
+    "repeat_penalty": 0.0,
+    "normalize_rewards": False,
+    "averaging": 0.0,
 }
 """The settings that format 1 lacked, at the values that do as it did."""
+_UNEXPLORED: Data = {"first_reward_at": None, "exploration": {}}
 _KEYS = {"agent.key": "actor.key", "agent.learner.key": "student.key", "world.key": "world.key"}
 _MOVED = {
     "agent.acting.actor": "actor.head",
@@ -143,7 +153,7 @@ def checkpoint(record: Data, path: Path) -> Data:
         "files": {},
         "recipe": stored,
         "policies": policies.relative_to(folder).as_posix(),
-        "seeds": [own | {"evaluated_at": 0 if due else own["step"]} for own in seeds],
+        "seeds": [own | _UNEXPLORED | {"evaluated_at": 0 if due else own["step"]} for own in seeds],
         "summary": clock | {"finished": False, "steps": steps, "seeds": each, "logs": logs},
     }
 

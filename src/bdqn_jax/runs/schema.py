@@ -10,8 +10,13 @@ import jax
 
 from bdqn_jax.core.acting import ActingState
 from bdqn_jax.core.agent import AgentState
+from bdqn_jax.core.cells import CellsState
+from bdqn_jax.core.elements import ElementCounts
+from bdqn_jax.core.explorer import Counts, ExplorerState
 from bdqn_jax.core.learner import LearnerState
 from bdqn_jax.core.lookup import Moments
+from bdqn_jax.core.memory import Memory
+from bdqn_jax.core.planner import PlannerState
 from bdqn_jax.core.values import Weights
 from bdqn_jax.envs.batched import Running
 from bdqn_jax.envs.steps import Observation
@@ -29,7 +34,7 @@ from bdqn_jax.settings.recipe import Recipe
 from bdqn_jax.spaces import Spaces
 from bdqn_jax.spaces.actions import Actions
 from bdqn_jax.spaces.observations import Field, Space
-from bdqn_jax.types import Metrics, Tree
+from bdqn_jax.types import Metrics, Tree, Visit
 
 NAMES: dict[type, str] = {
     Config: """
@@ -38,28 +43,42 @@ NAMES: dict[type, str] = {
         preset label total_timesteps seed num_seeds time_limit stop_when_solved parallel
         seeds_per_call checkpoint_every log_every python_objects
         eval_every eval_episodes eval_per_head eval_acting eval_epsilon eval_max_steps
-        algorithm num_heads mask mask_prob prior_scale standardize_priors acting ucb_lambda optimism
-        temperature epsilon_start epsilon_end epsilon_steps dithering repeat_exponent bonus
-        bonus_scale bonus_rate
+        algorithm explorer planned_share novelty_share novelty_gamma count_elements cell_rate
+        num_heads mask mask_prob prior_scale standardize_priors acting ucb_lambda optimism
+        repeat_penalty temperature epsilon_start epsilon_end epsilon_steps dithering repeat_exponent
+        bonus bonus_scale bonus_rate
         torso torso_sizes layer_norm hidden_sizes activation dueling noisy_layers
         normalize_observations byte_scale compute_dtype
-        gamma n_step target_rule target_period loss clip_rewards reward_scale reward_noise
-        relative_noise optimizer learning_rate input_rate optimizer_eps max_grad_norm batch_size
-        sampler priority_exponent importance_exponent importance_steps recent_fraction
+        gamma n_step target_rule target_period averaging
+        loss clip_rewards normalize_rewards reward_scale
+        reward_noise relative_noise optimizer learning_rate input_rate optimizer_eps max_grad_norm
+        batch_size sampler priority_exponent importance_exponent importance_steps recent_fraction
         steps_per_update learning_starts buffer_size
     """,
     Field: "shape dtype sizes starts frame_axes origin",
     Actions: "sizes starts shape dtype",
     Placement: "seeds seed_devices shards",
     State: "agent metrics world layout",
-    AgentState: "numbers acting bonus replay learner key ticks faults",
-    ActingState: "actor frames first reward",
+    AgentState: "numbers acting bonus replay learner explorer sums key ticks faults",
+    ExplorerState: "counts learner",
+    Counts: """
+        visits elements planner stamps episodes fresh revisited familiar mean_novelty
+        recent_novelty paid paid_share
+    """,
+    ElementCounts: "seen tried",
+    PlannerState: "tries successor lead distance predicted tested",
+    CellsState: "slots centres counts points steps",
+    Visit: "cells next_cells novelty off_policy",
+    Memory: "hashes actions",
+    ActingState: "actor frames first reward off_policy memory",
     ReplayState: "storage sampler",
     StorageState: "frames next_row current records cursor ticks",
-    Records: "rows action reward terminal ended mask action_masks",
-    LearnerState: "params prior statistics target opt_state objective key updates target_age",
-    Weights: "params prior statistics",
-    Params: "table torso heads",
+    Records: "rows action reward terminal ended mask action_masks visit",
+    LearnerState: """
+        params prior statistics cells unit target average opt_state objective key updates target_age
+    """,
+    Weights: "params prior statistics cells unit",
+    Params: "table torso heads cell_values",
     Heads: "kernel rest",
     Statistics: "count low high mean deviation at_ends",
     Moments: "mean root_mean_square idle updates",

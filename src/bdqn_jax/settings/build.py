@@ -13,9 +13,14 @@ from bdqn_jax.core import actors, exploration, lookup, losses, masks, optimizers
 from bdqn_jax.core.acting import Acting
 from bdqn_jax.core.agent import Agent, Components, Numbers
 from bdqn_jax.core.bonuses import Bonus, RandomNetworkDistillation
+from bdqn_jax.core.cells import Cells
+from bdqn_jax.core.elements import Elements
+from bdqn_jax.core.explorer import Explorer
+from bdqn_jax.core.exploring import Exploring
 from bdqn_jax.core.faults import Fault
 from bdqn_jax.core.learner import Learner
 from bdqn_jax.core.objectives import Objective
+from bdqn_jax.core.planner import BLOCK, Planner
 from bdqn_jax.core.priors import Prior
 from bdqn_jax.core.rewards import Rewards
 from bdqn_jax.core.values import QFunction
@@ -34,14 +39,16 @@ NUMBERS = (
     *("gamma", "learning_rate", "optimizer_eps", "reward_scale", "mask_prob", "ucb_lambda"),
     *("optimism", "temperature", "repeat_exponent", "bonus_scale", "bonus_rate"),
     *("priority_exponent", "importance_exponent", "importance_steps"),
+    *("planned_share", "novelty_share", "novelty_gamma", "cell_rate"),
 )
 """The settings that are data in an agent's state, where they have an effect."""
 SWITCHES = (
-    *(("prior_scale",), ("input_rate",), ("max_grad_norm",)),
-    *(("reward_noise", "relative_noise"), ("epsilon_start", "epsilon_end")),
+    *(("prior_scale",), ("input_rate",), ("max_grad_norm",), ("repeat_penalty",)),
+    *(("reward_noise", "relative_noise"), ("epsilon_start", "epsilon_end"), ("averaging",)),
 )
 """These too, unless all of a group are 0. The agent then lacks their feature."""
 RND_FEATURES = 64
+MAX_CELLS, MAX_CELL_ACTIONS = 2**16, 2**19
 
 
 def numbers(config: Config) -> Numbers:
@@ -83,27 +90,32 @@ class Builder:
             n_step=config.n_step,
             gamma=values.gamma,
             rewards_by_head=noisy,
+            cell_levels=learner.q.cells.fine_levels if learner.q.cells else 0,
         )
         epsilon = actors.Epsilon(values.epsilon_start, values.epsilon_end, values.epsilon_steps)
         noise = config.num_heads * noisy, values.reward_noise, values.relative_noise
         return Components(
-            acting=Acting(learner.q, self.actor(), epsilon, config.frame_stack),
+            acting=self.acting(learner.q, self.actor(), epsilon),
             bonus=self.bonus(),
             bonus_scale=values.bonus_scale,
             rewards=Rewards(config.clip_rewards, values.reward_scale, *noise),
             mask=self.mask(),
-            replay=Replay(storage, self.sampler(), config.batch_size),
+            replay=Replay(storage, self.sampler(), config.batch_size, values.novelty_gamma),
             learner=learner,
+            explorer=self._explorer(learner.q),
         )
 
     def q_function(self) -> QFunction:
         """The network and its priors."""
-        network = self._network()
+        network = self._network(self.config.num_heads)
+        cells = self._cells(network.encoder) if self.config.explorer else None
+        has_unit = self.config.normalize_rewards and not self.config.clip_rewards
+        q = QFunction(network, None, cells, has_unit)
         if not self.config.prior_scale:
-            return QFunction(network)
+            return q
         kind = lookup.TabulatedPrior if network.looks_up else Prior
         standardize = self.recipe.standardize if self.config.standardize_priors else None
-        return QFunction(network, kind(network, self.values.prior_scale, standardize))
+        return dataclasses.replace(q, prior=kind(network, self.values.prior_scale, standardize))
 
     def learner(self) -> Learner:
         """The update."""
@@ -121,6 +133,7 @@ class Builder:
             target_rule=parts.target_rule or rules[config.target_rule],
             gamma=self.values.gamma,
             target_period=config.target_period,
+            averaging=self.values.averaging if config.averaging else None,
         )
 
     def mask(self) -> masks.Mask:
@@ -149,13 +162,23 @@ class Builder:
         return self.parts.acting or named[self.config.acting]
 
     def actor(self) -> actors.Actor:
-        """The acting rule, with any random actions around it."""
-        actor = actors.OneHead(self.acting_rule())
-        if self.parts.actor or not (self.config.epsilon_start or self.config.epsilon_end):
-            return self.parts.actor or actor
-        if self.config.dithering == "ez-greedy":
-            return actors.EZGreedy(actor, self.values.repeat_exponent)
-        return actors.EpsilonGreedy(actor)
+        """The acting rule, with any random actions and the explorer around it."""
+        config = self.config
+        actor: actors.Actor = actors.OneHead(self.acting_rule())
+        if self.parts.actor:
+            return self.parts.actor
+        if (config.epsilon_start or config.epsilon_end) and config.dithering == "ez-greedy":
+            actor = actors.EZGreedy(actor, self.values.repeat_exponent)
+        elif config.epsilon_start or config.epsilon_end:
+            actor = actors.EpsilonGreedy(actor)
+        return Exploring(actor) if config.explorer else actor
+
+    def acting(
+        self, q: QFunction, actor: actors.Actor, epsilon: actors.Epsilon, is_noisy: bool = True
+    ) -> Acting:
+        """An actor's way from frames to actions."""
+        penalty = self.values.repeat_penalty if self.config.repeat_penalty else None
+        return Acting(q, actor, epsilon, self.config.frame_stack, is_noisy, penalty)
 
     def sampler(self) -> samplers.Sampler:
         """How batches are drawn."""
@@ -193,6 +216,30 @@ class Builder:
             learning_rate=self.values.bonus_rate,
         )
 
+    def _cells(self, encoder: Encoder) -> Cells:
+        """There is no room for more exact cells than replay or the space could hold."""
+        space, actions = self.recipe.spaces.observation, self.recipe.spaces.actions.count
+        most = min(MAX_CELLS, MAX_CELL_ACTIONS // actions, 2 * self.config.buffer_size)
+        most = min(most, space.sizes[0] + 1) if observations.is_index(space) else most
+        return Cells(dataclasses.replace(encoder, space=space), -(-most // BLOCK) * BLOCK)
+
+    def _explorer(self, q: QFunction) -> Explorer | None:
+        """Novelty's value is learned by the heads' update, in a network like one of theirs."""
+        if q.cells is None:
+            return None
+        values, network = self.values, self._network(num_heads=1)
+        learner = Learner(
+            *(QFunction(network), self._optimizer(network), Objective()),
+            *(losses.LOSSES["squared"], losses.plain, values.novelty_gamma),
+            target_period=self.config.target_period,
+        )
+        space, count = self.recipe.spaces.observation, network.num_actions
+        counted = self.config.count_elements and any(map(Elements.counts, jax.tree.leaves(space)))
+        return Explorer(
+            *(q.cells, Elements(space, count) if counted else None, Planner(q.cells, count)),
+            *(learner, values.planned_share, values.novelty_share, values.cell_rate),
+        )
+
     @property
     def _hope(self) -> dict[str, Any]:
         return {"optimism": self.values.optimism, "prior_scale": self.values.prior_scale}
@@ -205,7 +252,7 @@ class Builder:
             return "nature"
         return "mlp" if self.config.torso_sizes else "none"
 
-    def _network(self) -> Ensemble:
+    def _network(self, num_heads: int) -> Ensemble:
         config, parts, kind = self.config, self.parts, self._torso_kind
         space = observations.stack(self.recipe.spaces.observation, config.frame_stack)
         keeps_images = parts.torso is not None or kind in CONVOLUTIONS
@@ -235,7 +282,7 @@ class Builder:
             activation=config.activation,
             **dense,
         )
-        return Ensemble(encoder, torso, head, config.num_heads, count)
+        return Ensemble(encoder, torso, head, num_heads, count)
 
     def _optimizer(self, network: Ensemble) -> optimizers.Optimizer:
         config, values, parts = self.config, self.values, self.parts
@@ -255,6 +302,7 @@ class Builder:
                 )
             kind = lookup.RowInputSteps if by_row else optimizers.InputSteps
             return kind(network, named, clip, values.input_rate)
-        if by_row and config.optimizer == "adam":
-            return lookup.RowAdam(network, named, clip, rate, eps)
+        if by_row and config.optimizer != "rmsprop":
+            adam = lookup.RowAdam if config.optimizer == "adam" else lookup.SparseAdam
+            return adam(network, named, clip, rate, eps)
         return optimizers.Optimizer(network, named, clip)

@@ -103,6 +103,7 @@ class Config:
 
     # Exploration
     algorithm: Literal[
+        "explorer",
         "bootstrapped",
         "dqn",
         "double-dqn",
@@ -115,9 +116,21 @@ class Config:
         "noisy",
         "ez-greedy",
     ] = _setting(
-        "bootstrapped",
+        "explorer",
         "A named choice of heads, mask, priors, rules and epsilon. A preset may choose another.",
     )
+    explorer: bool = _setting(
+        False, "Count cells of observations, learn their values, and explore by the counts."
+    )
+    planned_share: float = _fraction(
+        0.8, "The most episodes that follow the planner to seldom tried actions."
+    )
+    novelty_share: float = _fraction(0.5, "The most of the other episodes that seek novelty.")
+    novelty_gamma: float = _fraction(0.95, "Discount per step in the value of novelty.")
+    count_elements: bool = _setting(
+        True, "Weigh novelty by how rare a frame's single categories or pixels are."
+    )
+    cell_rate: float = _fraction(0.8, "The step size of the values that cells add to the heads'.")
     num_heads: int = _size(10, "Q-heads in the ensemble (K).")
     mask: Literal["bernoulli", "double-or-nothing", "ones", "poisson", "exponential"] = _setting(
         "bernoulli", "Distribution of each head's weight for a transition."
@@ -135,6 +148,12 @@ class Config:
     ucb_lambda: float = _setting(1.0, "Weight of the heads' standard deviation in ucb acting.")
     optimism: float = _setting(
         1.0, "What the optimistic rules hope that a doubted action is worth."
+    )
+    repeat_penalty: float = _setting(
+        0.0,
+        "An action loses this part of the best value each time an episode takes it at one "
+        "observation. Above 0, a policy needs its episode's memory.",
+        at_least=0,
     )
     temperature: float = _setting(0.1, "Temperature of softmax acting.", above=0)
     epsilon_start: float = _fraction(0.0, "Chance of a random action at the start.")
@@ -182,8 +201,14 @@ class Config:
         "What values the next state: double or plain Q-learning, or one hope for all heads.",
     )
     target_period: int = _size(100, "Time between target copies.", "gradient updates")
+    averaging: float = _fraction(
+        0.0, "The policy averages the parameters over about this part of the updates so far."
+    )
     loss: Literal["huber", "squared"] = _setting("huber", "Loss on the temporal-difference error.")
     clip_rewards: bool = _setting(False, "Learn from rewards clipped to [-1, 1]. Scores stay raw.")
+    normalize_rewards: bool = _setting(
+        False, "Free rewards from their unit, by the largest discounted sum seen so far."
+    )
     reward_scale: float = _setting(
         1.0, "Learn from rewards times this, which scales Q-values too. Scores stay raw.", above=0
     )
@@ -193,7 +218,10 @@ class Config:
     relative_noise: float = _setting(
         0.0, "Add this part of the reward's size to the deviation of reward_noise.", at_least=0
     )
-    optimizer: Literal["adam", "rmsprop"] = _setting("adam", "Adam, or DQN's centred RMSProp.")
+    optimizer: Literal["adam", "sparse-adam", "rmsprop"] = _setting(
+        "adam",
+        "Adam; Adam that moves an index's row only when it is read; or DQN's centred RMSProp.",
+    )
     learning_rate: float = _setting(1e-3, "The optimiser's step size.", above=0)
     input_rate: float = _setting(
         0.0,

@@ -23,6 +23,13 @@ _NEEDS: list[tuple[str, Condition, str]] = [
         lambda s: "optimistic" in (s.acting, s.target_rule),
         "acting or target_rule is optimistic",
     ),
+    (
+        "planned_share novelty_share novelty_gamma count_elements cell_rate",
+        lambda s: s.explorer,
+        "explorer is on",
+    ),
+    ("planned_share novelty_share", lambda s: not s.actor, "you leave out your own actor"),
+    ("normalize_rewards", lambda s: not s.clip_rewards, "clip_rewards is off"),
     ("standardize_priors", lambda s: s.prior_scale, "prior_scale is above 0"),
     ("reward_noise relative_noise", lambda s: s.num_heads > 1, "num_heads is above 1"),
     ("bonus_scale", lambda s: s.bonus != "none", "there is a bonus"),

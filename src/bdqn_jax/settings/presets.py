@@ -9,6 +9,8 @@ _ONE_HEAD: Settings = {"num_heads": 1, "mask": "ones", "prior_scale": 0.0, "acti
 _DOUBLE_DQN: Settings = _ONE_HEAD | _DITHER | {"target_rule": "double"}
 
 ALGORITHMS: dict[str, Settings] = {
+    "explorer": {"acting": "bootstrapped", "explorer": True, "normalize_rewards": True}
+    | {"epsilon_start": 0.01, "epsilon_end": 0.01, "recent_fraction": 0.25, "learning_starts": 256},
     "bootstrapped": {"acting": "bootstrapped"},
     "dqn": _ONE_HEAD | _DITHER | {"target_rule": "plain"},
     "double-dqn": _DOUBLE_DQN,
@@ -22,7 +24,28 @@ ALGORITHMS: dict[str, Settings] = {
     "ez-greedy": _DOUBLE_DQN | {"dithering": "ez-greedy"},
 }
 
+_EXPLORER: Settings = {
+    "num_envs": 16,
+    "torso_sizes": (128, 64),
+    "layer_norm": True,
+    "hidden_sizes": (),
+    "dueling": True,
+    "mask_prob": 0.8,
+    "gamma": 0.995,
+    "n_step": 5,
+    "loss": "squared",
+    "optimizer": "sparse-adam",
+    "learning_rate": 5e-4,
+    "optimizer_eps": 1e-5,
+    "target_period": 50,
+    "averaging": 0.03,
+    "buffer_size": 500_000,
+    "eval_every": 20_000,
+}
+
 _CLASSIC: Settings = {
+    "algorithm": "bootstrapped",
+    "prior_scale": 3.0,
     "num_envs": 16,
     "hidden_sizes": (64, 32),
     "dueling": True,
@@ -78,10 +101,16 @@ _PIXELS: Settings = {
 }
 
 PRESETS: dict[str, Settings] = {
+    "explorer": _EXPLORER,
+    # Such a view is often a part of the world, in which a policy without memory goes in circles.
+    "explorer-grid": _EXPLORER | {"repeat_penalty": 0.05, "gamma": 0.98},
     "classic": _CLASSIC,
     # Among few states, the random actions inside a long return cost more than its speed gains.
-    "discrete": _CLASSIC | {"n_step": 1},
+    "discrete": _CLASSIC
+    | {"n_step": 1, "prior_scale": 5.0, "mask": "ones", "target_period": 10, "learning_starts": 256}
+    | {"epsilon_start": 0.0, "epsilon_end": 0.0},
     "chain": {
+        "algorithm": "bootstrapped",
         "num_envs": 1,
         "num_heads": 20,
         "hidden_sizes": (16,),
@@ -90,6 +119,7 @@ PRESETS: dict[str, Settings] = {
         "eval_episodes": 1,
     },
     "deep-sea": {
+        "algorithm": "bootstrapped",
         "num_envs": 1,
         "num_heads": 10,
         "hidden_sizes": (32,),
@@ -102,52 +132,8 @@ PRESETS: dict[str, Settings] = {
         "learning_starts": 128,
         "eval_episodes": 1,
     },
-    "deep-exploration": {
-        "algorithm": "optimistic",
-        "num_envs": 1,
-        "num_heads": 6,
-        "hidden_sizes": (32,),
-        "activation": "elu",
-        "prior_scale": 1.0,
-        "mask": "ones",
-        "gamma": 0.98,
-        "reward_noise": 0.2,
-        "relative_noise": 0.4,
-        "loss": "squared",
-        "learning_rate": 1e-4,
-        "input_rate": 0.3,
-        "batch_size": 128,
-        "recent_fraction": 0.5,
-        "steps_per_update": 1.0,
-        "target_period": 1,
-        "learning_starts": 0,
-        "buffer_size": 1_000_000,
-        "eval_episodes": 1,
-    },
-    "swingup": {
-        "algorithm": "optimistic",
-        "num_envs": 1,
-        "num_heads": 6,
-        "torso_sizes": (128, 64),
-        "layer_norm": True,
-        "hidden_sizes": (),
-        "prior_scale": 1.0,
-        "optimism": 4.0,
-        "mask": "ones",
-        "gamma": 0.997,
-        "n_step": 10,
-        "loss": "squared",
-        "reward_scale": 0.1,
-        "learning_rate": 3e-3,
-        "batch_size": 128,
-        "recent_fraction": 0.25,
-        "steps_per_update": 4.0,
-        "target_period": 50,
-        "learning_starts": 128,
-        "buffer_size": 1_000_000,
-        "eval_episodes": 1,
-    },
     "bsuite": {
+        "algorithm": "bootstrapped",
         "num_envs": 1,
         "num_heads": 20,
         "hidden_sizes": (50, 50),
@@ -177,6 +163,7 @@ PRESETS: dict[str, Settings] = {
     "atari": _PIXELS | _ATARI,
     "atari-paper": _ATARI
     | {
+        "algorithm": "bootstrapped",
         "total_timesteps": 50_000_000,
         "fire_on_reset": False,
         "torso": "nature",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from bdqn_jax.errors import BdqnError, suggestion
 from bdqn_jax.settings.definitions import Config
 from bdqn_jax.settings.presets import ALGORITHMS, PRESETS, Settings
+from bdqn_jax.spaces.observations import Field
 
 
 def merged(layers: Sequence[Settings]) -> Settings:
@@ -50,3 +51,18 @@ def resolve(layers: Sequence[Settings], advice: Settings) -> Config:
         lengths["importance_steps"] = total
     settings |= {name: settings[name] or max(1, value) for name, value in lengths.items()}
     return Config(**settings)
+
+
+def by_spaces(fields: list[Field], given: Settings) -> Settings:
+    """The preset for an observation's fields, unless one is `given`."""
+    if any(field.is_image for field in fields):
+        return {"preset": "pixels"}
+    if given.get("algorithm", "explorer") == "explorer":
+        return {"preset": "explorer-grid" if any(map(_is_view, fields)) else "explorer"}
+    few_states = all(field.sizes and not _is_view(field) for field in fields)
+    return {"preset": "discrete" if few_states else "classic"}
+
+
+def _is_view(field: Field) -> bool:
+    """Whether this is a grid whose cells have several categories each."""
+    return bool(field.sizes) and len(field.shape) >= 3

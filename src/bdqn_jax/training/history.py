@@ -27,6 +27,10 @@ class History:
         self.stopped = False
         self.tally = 0.0
         """The sum of a `JaxEnv`'s `tally` over the training episodes."""
+        self.first_reward_at: int | None = None
+        """The step of the first positive reward in training."""
+        self.exploration: dict[str, float] = {}
+        """The explorer's latest report."""
         self.probes: list[dict[str, Any]] = []
         self.visits: np.ndarray | None = None
         self.policies: dict[str, Policy] = {}
@@ -92,6 +96,8 @@ class History:
         rows["step"] = self.step + (ended.nonzero()[0] + 1) * envs
         rows["return"], rows["length"] = returns[episode[ended]], lengths[episode[ended]]
         self.tables["episodes"].extend(rows)
+        if self.first_reward_at is None and (paid := (trace.reward > 0).any(axis=1)).any():
+            self.first_reward_at = self.step + (int(paid.argmax()) + 1) * envs
         self.step += ticks * envs
         if trace.obs is not None:
             space = self._recipe.spaces.observation
@@ -139,6 +145,8 @@ class History:
             "recent_return": self.recent_return,
             "eval_return": float(self.votes["return"][-1]) if len(self.votes) else None,
             "solved_at": self.solved_at,
+            "first_reward_at": self.first_reward_at,
+            "exploration": self.exploration,
             "tally": self.tally,
         }
 
@@ -154,6 +162,8 @@ class History:
             "evaluated_at": self.evaluated_at,
             "stopped": self.stopped,
             "tally": self.tally,
+            "first_reward_at": self.first_reward_at,
+            "exploration": self.exploration,
             "running": running,
         }
 
@@ -161,6 +171,7 @@ class History:
         """Go on from a checkpoint. Only a compiled environment's episodes carry on."""
         self.step, self.stopped, self.tally = record["step"], record["stopped"], record["tally"]
         self.evaluated_at = record["evaluated_at"]
+        self.first_reward_at, self.exploration = record["first_reward_at"], record["exploration"]
         for name, rows in logged.tables.items():
             self.tables[name].extend(rows[rows["seed"] == self.seed])
         self.probes = [probe for probe in logged.probes if probe["seed"] == self.seed]

@@ -35,7 +35,8 @@ class Snapshot:
 
     def q_values(self, obs: Tree) -> Any:
         """[B, K, A] for a batch of observations, priors included."""
-        return self._q(self.weights, observations.conform(self._q.network.encoder.space, obs))
+        obs = observations.conform(self._q.network.encoder.space, obs)
+        return self._q.in_rewards(self.weights, obs)
 
 
 @dataclasses.dataclass(frozen=True)

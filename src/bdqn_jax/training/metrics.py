@@ -41,6 +41,7 @@ def of_chunk(seeds: Seeds, chunk: Chunk, seed: int) -> dict[str, float]:
     epsilon = Epsilon(config.epsilon_start, config.epsilon_end, config.epsilon_steps)
     metrics = {"charts/SPS": speed(seeds, chunk)}
     metrics["charts/epsilon"] = float(epsilon.at(np.float64(chunk.tick * config.num_envs)))
+    metrics |= {f"exploration/{k}": v for k, v in chunk.outcomes[seed].exploration.items()}
     if seeds.schedule.updates_by(chunk.tick):
         metrics["losses/td_loss"] = float(latest.loss)
         metrics["losses/q_values"] = float(latest.q_taken.mean())

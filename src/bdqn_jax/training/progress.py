@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import rich.console
 import rich.progress
@@ -52,10 +53,13 @@ class Progress:
         with self._bar if self._live else contextlib.nullcontext():
             yield
 
-    def update(self, step: int, total: int, speed: float, seeds: int, score: float | None) -> None:
-        """Report each seed's step, and the `speed` of all `seeds` together."""
+    def update(
+        self, step: int, total: int, speed: float, seeds: int, score: float | None, new: Any
+    ) -> None:
+        """Report each seed's step, the `speed` of all `seeds`, and any share of `new` cells."""
         left = datetime.timedelta(seconds=round(max(0, total - step) * seeds / speed))
         shown = "-" if score is None else f"{score:.4g}"
+        shown += "" if new is None else f"  new {new:.1%}"
         text = f"{step:,}/{total:,} steps  {speed:,.0f} steps/s  return {shown}  {left} left"
         self._bar.update(self._task, description=text, completed=step, total=total)
         if not self._live and (step >= total or time.monotonic() > self._last_line + LINE_SECONDS):

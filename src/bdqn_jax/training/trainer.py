@@ -116,14 +116,16 @@ class Trainer:
         self._clock.tick = tick
         self._clock.training_seconds += chunk.seconds
         for history in self._live:
-            trace, latest, history.tally = chunk.outcomes[history.seed]
+            trace, latest, history.tally, history.exploration = chunk.outcomes[history.seed]
             history.add_steps(trace)
             if schedule.is_multiple(tick, config.log_every) and schedule.updates_by(tick):
                 history.add_values(np.asarray(latest.q_taken))
         scores = [h.recent_return for h in self.histories if h.recent_return is not None]
         score, speed = float(np.mean(scores)) if scores else None, metrics.speed(self._seeds, chunk)
         step, count = tick * config.num_envs, len(chunk.outcomes)
-        self._progress.update(step, config.total_timesteps, speed, count, score)
+        shares = [h.exploration["new_share"] for h in self._live if h.exploration]
+        new_share = float(np.mean(shares)) if shares else None
+        self._progress.update(step, config.total_timesteps, speed, count, score, new_share)
 
     def _evaluate_and_report(self, chunk: Chunk | None) -> None:
         """Only a scheduled evaluation may stop a seed, so that an extended run equals a longer."""

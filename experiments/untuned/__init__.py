@@ -1,0 +1,1 @@
+"""One agent with no tuning, on every suite."""

@@ -1,0 +1,103 @@
+"""The suites, each with its one compute budget, and the agents that run on them."""
+
+from typing import Any, NamedTuple
+
+import bdqn_jax as bdqn
+from experiments.study import Row
+from experiments.untuned.tasks import TASKS, Sea
+
+EPISODES = 100
+"""Fresh episodes behind every return."""
+SEAS = [name for name in TASKS if name.startswith("sea-")]
+ONE_ENVIRONMENT = {"num_envs": 1, "steps_per_update": 1}
+MINIGRID = {"num_envs": 8}
+
+
+class Task(NamedTuple):
+    """A task of a suite. With a `target`, the measure is how soon a check reaches `good`."""
+
+    name: str
+    seeds: int
+    steps: int
+    good: float | None = None
+    check_every: int = 0
+    target: int | None = None
+
+
+SUITES: dict[str, list[Task]] = {
+    "seas": [Task(x, 10, 30 * 600, None, 300, 512 if "nois" in x else 256) for x in SEAS],
+    "sparse": [Task(name, 10, 200_000) for name in TASKS],
+    "deep-sea": [
+        Task("DeepSea-100", 10, 100 * 1_000, 0.985, 1_000, 698),
+        Task("DeepSea-250", 3, 250 * 3_000, 0.985, 2_500, 2_500),
+    ],
+    "minigrid": [
+        Task("MiniGrid-DoorKey-8x8-v0", 3, 200_000, 0.9, 10_000, 60_000),
+        Task("MiniGrid-KeyCorridorS3R3-v0", 3, 1_700_000, 0.8, 50_000, 1_700_000),
+        Task("MiniGrid-MultiRoom-N6-v0", 3, 1_000_000, 0.5, 50_000, 1_000_000),
+        Task("MiniGrid-DoorKey-16x16-v0", 3, 1_000_000, 0.9, 50_000, 1_000_000),
+    ],
+    "classic": [
+        *(Task(x, 5, 200_000) for x in ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Taxi-v3")),
+        Task("FrozenLake-v1", 5, 200_000),
+        Task("LunarLander-v3", 5, 1_000_000),
+    ],
+}
+BUDGETS = {"seas": ONE_ENVIRONMENT, "deep-sea": ONE_ENVIRONMENT, "minigrid": MINIGRID}
+
+BASELINES: dict[str, list[Row]] = {
+    "bootstrapped": [{}, {"prior_scale": 1}, {"prior_scale": 20, "normalize_rewards": True}],
+    "rnd": [{}, {"bonus_scale": 5}, {"bonus_scale": 0.05}],
+    "noisy": [{}, {"learning_rate": 3e-4}, {"normalize_rewards": True}],
+    "ez-greedy": [{}, {"epsilon_end": 0.2}, {"epsilon_end": 0.05, "repeat_exponent": 1.5}],
+}
+"""Each algorithm's defaults, and two other candidates for its tuning."""
+ABLATIONS: dict[str, Row] = {
+    "no planner": {"planned_share": 0},
+    "no novelty episodes": {"novelty_share": 0},
+    "no cell values": {"cell_rate": 0},
+    "raw rewards": {"normalize_rewards": False},
+    "uniform replay": {"recent_fraction": 0},
+    "no element counts": {"count_elements": False},
+    "no memory": {"repeat_penalty": 0},
+}
+
+
+def environment(suite: str, task: Task) -> tuple[Any, float | None]:
+    """What to train on, and the return at which it is solved."""
+    if task.name not in TASKS:
+        return task.name, task.good
+    env = TASKS[task.name]()
+    if suite == "sparse" and isinstance(env, Sea):
+        env = TASKS[task.name](size=20)
+    return env, env.good
+
+
+def trial(suite: str, task: Task, settings: Row) -> list[Row]:
+    """Each seed's episodes or steps to the first good check; or else its final return."""
+    env, good = environment(suite, task)
+    settings = BUDGETS.get(suite, {}) | settings | {"eval_every": task.check_every}
+    if task.target:
+        settings |= {"eval_episodes": EPISODES, "stop": lambda h: h.votes["return"][-1] >= good}
+    run = bdqn.train(
+        env, num_seeds=task.seeds, total_timesteps=task.steps, progress=False, **settings
+    )
+    rows = []
+    for seed, own in zip(run.config.seeds, run.summary["seeds"], strict=True):
+        if task.target:
+            value, score = own["steps" if suite == "minigrid" else "episodes"], own["eval_return"]
+        else:
+            count = EPISODES * (10 if suite == "classic" else 1)
+            value = score = bdqn.evaluate(run, seed=seed, episodes=count)["mean_return"]
+        solved = None if good is None else bool(score >= good)
+        rows.append({"seed": seed, "value": value, "return": score, "solved": solved})
+    return rows
+
+
+def montezuma(seed: int, steps: int, **settings: Any) -> list[Row]:
+    """How many of the last 100 training games got the key, which is the first thing that pays."""
+    run = bdqn.train(
+        "MontezumaRevenge-v5", seed=seed, total_timesteps=steps, eval_every=0, **settings
+    )
+    last = run.returns()[-100:]
+    return [{"value": int((last > 0).sum()), "solved": bool((last > 0).sum() > 50)}]
