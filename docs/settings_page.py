@@ -13,8 +13,8 @@ A setting is spelled `num_heads` in Python and TOML, and `--num-heads` on the co
 
 The preset applies first, then the `--config` file, then flags or keywords. Within each, `algorithm`
 expands first and explicit settings follow. Without `--preset` the environment
-[chooses one](environments.md#presets). A built-in task also sets its length, its evaluations and its
-compute budget, under any preset.
+[chooses one](environments.md#presets). A built-in task also sets its length, its evaluations and
+its compute budget, under any preset.
 
 A value that the run would have anyway changes nothing. Any other takes effect, or is refused with
 what it needs: `mask_prob` needs the bernoulli mask, for one. `epsilon_steps` is accepted with a
