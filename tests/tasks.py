@@ -1,6 +1,7 @@
 """Small environments with known answers, and settings for runs that take no time."""
 
 import contextlib
+import os
 
 import gymnasium
 import jax
@@ -147,3 +148,8 @@ class Cue(gymnasium.Env):
 
     def step(self, action):
         return self.obs, float(action == self.bit), True, False, {}
+
+
+def on_cpus(count):
+    """The environment of a process that simulates devices, even beside an accelerator."""
+    return os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}

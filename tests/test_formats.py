@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -24,7 +23,7 @@ from bdqn_jax.settings import build, presets
 from bdqn_jax.settings.recipe import Parts
 from tests.format_1.tasks import OBJECTS
 from tests.format_2.tasks import masked
-from tests.tasks import TINY, train
+from tests.tasks import TINY, on_cpus, train
 
 HERE = Path(__file__).parent
 RECORDED = [
@@ -137,7 +136,7 @@ def test_a_run_in_format_2_opens_whole_and_trains_on(name, tmp_path):
 
 def test_on_two_devices():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "two-devices and not policy"]
-    subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, check=True)
+    subprocess.run(command, env=on_cpus(2), check=True)
 
 
 def test_the_command_that_began_a_run_in_format_1_still_resumes_it(tmp_path):

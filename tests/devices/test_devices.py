@@ -1,4 +1,3 @@
-import os
 import re
 import subprocess
 import sys
@@ -8,12 +7,12 @@ import jax
 import pytest
 
 from bdqn_jax.benchmarks.noise import Noise
-from tests.tasks import loop_of
+from tests.tasks import loop_of, on_cpus
 
 
 def test_on_eight_simulated_devices():
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("eight.py")]
-    subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"}, check=True)
+    subprocess.run(command, env=on_cpus(8), check=True)
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])

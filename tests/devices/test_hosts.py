@@ -16,7 +16,7 @@ import pytest
 import bdqn_jax as bdqn
 from bdqn_jax.parallel import hosts
 from bdqn_jax.runs.checkpoints import Checkpoints
-from tests.tasks import TINY, assert_same_weights, flags, train
+from tests.tasks import TINY, assert_same_weights, flags, on_cpus, train
 
 SETTINGS = TINY | {"num_envs": 4}
 PATIENCE = 240
@@ -37,7 +37,7 @@ def pair(*words, folders=(None, None)):
                 "--num-processes=2",
                 f"--process-id={n}",
             ],
-            env=os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": os.getcwd()},
+            env=on_cpus(2) | {"PYTHONPATH": os.getcwd()},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
