@@ -14,7 +14,7 @@ DEMO := $(BIN)/bdqn train DeepSea-20 --num-seeds 4 --total-timesteps 15000 --res
 demo: $(VENV)/.installed
 	$(DEMO) --algorithm bootstrapped --run-dir runs/demo/bootstrapped
 	$(DEMO) --algorithm dqn --run-dir runs/demo/dqn
-	$(BIN)/bdqn plot runs/demo/bootstrapped runs/demo/dqn --output runs/demo/deep-sea.png
+	$(BIN)/bdqn plot runs/demo/bootstrapped runs/demo/dqn --kind diagnostics --output runs/demo/deep-sea.png
 
 test: $(VENV)/.developed
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(TESTS)
@@ -25,7 +25,8 @@ lint: $(VENV)/.developed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: $(VENV)/.installed
+docs: $(VENV)/.developed
+	$(BIN)/python docs/keywords_module.py | $(BIN)/ruff format - > src/bdqn_jax/settings/keywords.py
 	$(BIN)/python docs/settings_page.py > docs/settings.md
 
 # rlax brings tfp-nightly, whose old releases are deleted, so it stays unpinned.

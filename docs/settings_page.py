@@ -14,7 +14,10 @@ A setting is spelled `num_heads` in Python and TOML, and `--num-heads` on the co
 The preset applies first, then the `--config` file, then flags or keywords. Within each, `algorithm`
 expands first and explicit settings follow. Without `--preset` the environment
 [chooses one](environments.md#presets). A built-in task also sets its length, its evaluations and
-its compute budget, under any preset.
+its compute budget, under any preset. A default marked * is one that some algorithm, preset or task
+replaces. See what a run would get with `bdqn train ENV --show-config`, or `bdqn.resolve_config`.
+`help(bdqn.train)` lists the settings too, and a name from Stable-Baselines3 or CleanRL gets a
+pointer to ours.
 
 A value that the run would have anyway changes nothing. Any other takes effect, or is refused with
 what it needs: `mask_prob` needs the bernoulli mask, for one. `epsilon_steps` is accepted with a
@@ -40,13 +43,18 @@ def listed(named: dict[str, dict[str, Any]]) -> list[list[str]]:
 
 if __name__ == "__main__":
     defaults = definitions.Config().as_dict()
-    rows = [
-        [f"`{n}`", f"`{json.dumps(defaults[n])}`", definitions.describe(n)]
-        for n in definitions.SETTINGS
-    ]
+    shown = {n: f"`{json.dumps(defaults[n])}`" + "*" * (not presets.is_fixed(n)) for n in defaults}
     sections = [
-        table("All settings", ["Name", "Default", "Meaning"], rows),
+        *(
+            table(
+                topic,
+                ["Name", "Default", "Meaning"],
+                [[f"`{n}`", shown[n], definitions.describe(n)] for n in names],
+            )
+            for topic, names in definitions.groups().items()
+        ),
         table("Algorithms", ["`algorithm`", "Sets"], listed(presets.ALGORITHMS)),
         table("Presets", ["`preset`", "Sets"], listed(presets.PRESETS)),
+        table("Offline runs", ["Setting", "Sets"], listed({"offline": presets.OFFLINE})),
     ]
     print(INTRODUCTION, *sections, sep="\n", end="")

@@ -33,21 +33,17 @@ HARDER: dict[str, Row] = {
 EPISODES = 2_000
 
 
-def solve(agent: str, size: int, seeds: int) -> list[Row]:
-    """Episodes until the 100th with the best return."""
-    settings = (PAPER | ZERO_START | HARDER)[agent]
-    return episodes_to_solve(f"Chain-{size}", num_seeds=seeds, eval_episodes=0, **settings)
-
-
 def main() -> None:
     """Four algorithms on the paper's chain, without lucky first values, and on harder chains."""
-    study = Study("chain", __doc__)
+    study, rows = Study("chain", __doc__), []
     lengths = 10, 20, 40, 70, 100
     plan = [(PAPER, lengths), (ZERO_START, lengths), (HARDER, (10, 20, 30, 40))]
-    cases = [
-        {"agent": a, "size": n, "seeds": 5} for agents, sizes in plan for a in agents for n in sizes
-    ]
-    rows = study.run(solve, [cases[0] | {"seeds": 2}] if study.quick else cases)
+    for agents, sizes in [({"bootstrapped": {}}, [10])] if study.quick else plan:
+        tasks = {f"Chain-{size}": size for size in sizes}
+        found = episodes_to_solve(study, [*tasks], agents, num_seeds=5, eval_episodes=0)
+        rows += [
+            {"agent": row.pop("variant"), "size": tasks[row.pop("task")]} | row for row in found
+        ]
 
     figure, axes = panels(3)
     titles = (

@@ -43,10 +43,13 @@ RULES: dict[str, Row] = {
 }
 
 
-def bias(rule: str, steps: int, seeds: int) -> list[Row]:
-    """The first room's mean Q during training, which is all error."""
-    run = bdqn.train(
+def main() -> None:
+    """The same random data and network under each rule. The first room's Q is all error."""
+    study = Study("overestimation", __doc__)
+    steps, seeds, rules = (640, 2, [*RULES][-1:]) if study.quick else (32_000, 8, RULES)
+    runs = study.sweep(
         FairCasino(),
+        {"rule": {name: RULES[name] for name in rules}},
         algorithm="random",
         probe=lambda agent: agent.q_values(jnp.zeros(1, int)).mean(),
         total_timesteps=steps,
@@ -57,17 +60,12 @@ def bias(rule: str, steps: int, seeds: int) -> list[Row]:
         dueling=False,
         steps_per_update=4,
         learning_starts=100,
-        progress=False,
-        **RULES[rule],
     )
-    return [{"seed": p["seed"], "step": p["step"], "bias": p["value"]} for p in run.probes]
-
-
-def main() -> None:
-    """The same random data and network under each rule."""
-    study = Study("overestimation", __doc__)
-    cases = [{"rule": rule, "steps": 32_000, "seeds": 8} for rule in RULES]
-    rows = study.run(bias, [cases[-1] | {"steps": 640, "seeds": 2}] if study.quick else cases)
+    rows = [
+        run.cell | {"seed": probe["seed"], "step": probe["step"], "bias": probe["value"]}
+        for run in runs
+        for probe in run.probes
+    ]
 
     answer, (figure, [axes]) = [], panels(1)
     for rule in distinct(rows, "rule"):

@@ -59,6 +59,13 @@ class Study:
             rows += [case | row for row in saved["rows"]]
         return rows
 
+    def sweep(self, env: Any, grid: Any, **settings: Any) -> list[bdqn.Run]:
+        """Train a grid in a folder of its own, from where it was left."""
+        folder = self.folder(env if isinstance(env, list) else None, [*grid.items()], settings)
+        runs = bdqn.sweep(env, grid, run_dir=folder, resume=True, **settings)
+        self.seconds += sum(run.summary["wall_seconds"] for run in runs)
+        return runs
+
     def folder(self, *identity: Any) -> Path:
         """A place of its own for whatever `identity` describes."""
         digest = hashlib.sha256(json.dumps(identity, default=_plain).encode()).hexdigest()
@@ -109,18 +116,20 @@ def band(
     axes.fill_between(x, low, high, color=line.get_color(), alpha=0.18, lw=0)
 
 
-def episodes_to_solve(env: str, **settings: Any) -> list[Row]:
+def episodes_to_solve(study: Study, tasks: list[str], variants: Row, **settings: Any) -> list[Row]:
     """Train each seed of the paper's agent until it solves a built-in task, or runs out."""
-    settings = {"preset": "chain" if env.startswith("Chain") else "deep-sea"} | settings
-    run = bdqn.train(env, stop_when_solved=True, progress=False, log_every=10**12, **settings)
-    speed = run.summary["steps_per_second"]
+    preset = "chain" if tasks[0].startswith("Chain") else "deep-sea"
+    settings |= {"preset": preset, "stop_when_solved": True, "log_every": 10**12}
     return [
         {
+            "variant": run.cell["variant"],
+            "task": run.config.env,
             "seed": seed["seed"],
             "solved": seed["solved_at"] is not None,
             "episodes": seed["solved_at"] or seed["episodes"],
-            "steps_per_second": round(speed),
+            "steps_per_second": round(run.summary["steps_per_second"]),
         }
+        for run in study.sweep(tasks, {"variant": variants}, **settings)
         for seed in run.summary["seeds"]
     ]
 
@@ -153,14 +162,10 @@ def variants_on_tasks(
     study: Study, variants: dict[str, Row], tasks: list[str], spare: int = 0
 ) -> tuple[list[Row], Figure, list[Row]]:
     """Bootstrapped DQN's variants on built-in tasks: rows, a figure with `spare` axes, a table."""
-
-    def solve(variant: str, task: str, seeds: int) -> list[Row]:
-        return episodes_to_solve(
-            task, algorithm="bootstrapped", num_seeds=seeds, **variants[variant]
-        )
-
-    cases = [{"variant": name, "task": task, "seeds": 4} for task in tasks for name in variants]
-    rows = study.run(solve, [cases[0] | {"seeds": 2}] if study.quick else cases)
+    if study.quick:
+        variants, tasks = dict([*variants.items()][:1]), tasks[:1]
+    seeds = 2 if study.quick else 4
+    rows = [row for x in tasks for row in episodes_to_solve(study, [x], variants, num_seeds=seeds)]
     answer: list[Row] = [{"variant": name} for name in distinct(rows, "variant")]
     figure, axes = panels(len(tasks) + spare)
     for task, panel in zip(distinct(rows, "task"), axes, strict=False):
@@ -176,7 +181,7 @@ def variants_on_tasks(
 
 
 def _plain(value: Any) -> Any:
-    return np.asarray(value).tolist()
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
 def _cell(value: Any, digits: int) -> str:

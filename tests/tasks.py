@@ -153,3 +153,14 @@ class Cue(gymnasium.Env):
 def on_cpus(count):
     """The environment of a process that simulates devices, even beside an accelerator."""
     return os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
+
+
+def assert_same_run(first, second, exactly=True):
+    """The same episodes, evaluations and final weights, or those to rounding."""
+    np.testing.assert_array_equal(first.episodes, second.episodes)
+    np.testing.assert_array_equal(first.evaluations, second.evaluations)
+    for seed in first.config.seeds:
+        for pair in zip(
+            *(jax.tree.leaves(x.policy(seed).weights) for x in (first, second)), strict=True
+        ):
+            np.testing.assert_allclose(*pair, rtol=0, atol=0 if exactly else 1e-4)

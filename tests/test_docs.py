@@ -1,5 +1,6 @@
 """The README, the docs and the notebook do what they say."""
 
+import ast
 import re
 import runpy
 import shlex
@@ -59,11 +60,18 @@ def test_the_settings_page_is_current():
     assert (ROOT / "docs/settings.md").read_text() == written, "Run make docs."
 
 
+def test_the_keywords_for_editors_are_current():
+    written = subprocess.check_output([sys.executable, ROOT / "docs/keywords_module.py"], text=True)
+    stored = (ROOT / "src/bdqn_jax/settings/keywords.py").read_text()
+    assert ast.dump(ast.parse(stored)) == ast.dump(ast.parse(written)), "Run make docs."
+
+
 def test_the_notebook_runs_and_its_agent_opens_the_lock():
     notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)
-    outputs = nbclient.NotebookClient(notebook).execute().cells[-1].outputs
-    assert "Mean return by vote: 1.0" in outputs[-2].text
-    assert "image/png" in outputs[-1].data
+    cells = nbclient.NotebookClient(notebook).execute().cells
+    outputs = [output for cell in cells for output in cell.get("outputs", ())]
+    assert any("Mean return by vote: 1.0" in output.get("text", "") for output in outputs)
+    assert "image/png" in outputs[-2].data and "prior" in outputs[-1].data["text/markdown"]
 
 
 def test_the_scaling_page_holds_the_cost_models_tables():

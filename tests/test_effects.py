@@ -83,6 +83,7 @@ AGENT = {
     "target_rule": ("squared", "plain", LEARNED),
     "target_period": ("plain", 1, LEARNED),
     "averaging": ("explorer", 0.9, LEARNED),
+    "conservatism": ("plain", 1, LEARNED),
     "loss": ("plain", "squared", LEARNED),
     "compute_dtype": ("plain", "bfloat16", LEARNED),
     "optimizer": ("plain", "rmsprop", LEARNED),
@@ -137,6 +138,7 @@ ELSEWHERE = {
     *("env", "backend", "env_args", "single_copy", "fire_on_reset"),  # test_own_envs
     *("use_action_mask", "stop_when_solved", "time_limit", "python_objects"),
     *("parallel", "seeds_per_call"),  # devices
+    *("init_from", "dataset", "offline"),  # test_warm_starts
 }
 
 

@@ -1,3 +1,6 @@
+import inspect
+import tomllib
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -165,3 +168,32 @@ def test_a_later_layer_may_take_a_settings_effect_away(tmp_path):
     (tmp_path / "a.toml").write_text("mask_prob = 0.9\ntotal_timesteps = 2\neval_every = 0")
     run = bdqn.train("Chain-5", config=tmp_path / "a.toml", algorithm="dqn", progress=False)
     assert run.config.mask == "ones"
+
+
+@pytest.mark.parametrize(
+    ("name", "pointer"),
+    [("lr", "learning_rate"), ("target_update_interval", "target_period, which counts updates")],
+)
+def test_another_librarys_name_gets_a_pointer(name, pointer, bdqn_command):
+    with pytest.raises(bdqn.BdqnError, match=pointer):
+        bdqn.train("Chain-5", **{name: 1})
+    assert f"--{pointer.replace('_', '-')}" in bdqn_command("train", f"--{name}", 1)[2]
+
+
+def test_help_shows_only_defaults_that_every_run_gets(bdqn_command):
+    text = bdqn_command("train", "--help")[1]
+    assert text.index("examples:") < text.index("DeepSea-N") < text.index("settings: learning")
+    entries = " ".join(text.split()).split(" --")
+    shown = [x.split()[0].removeprefix("no-").replace("-", "_") for x in entries if "Default:" in x]
+    assert "temperature" in shown and "gamma" not in shown
+    for env in ("DeepSea-5", "Chain-5", "CartpoleSwingup-3", "CartPole-v1", "Pong-v5"):
+        config = tomllib.loads(bdqn_command("train", env, "--show-config")[1])
+        assert all(config[name] == bdqn.Config().as_dict()[name] for name in shown)
+        assert config == bdqn.resolve_config(env).as_dict()
+
+
+def test_python_lists_and_completes_every_setting():
+    names = vars(bdqn.Config()).keys() - {"python_objects"}
+    for function in (bdqn.train, bdqn.sweep):
+        assert names <= inspect.signature(function).parameters.keys()
+        assert "learning_rate: The optimiser's step size." in function.__doc__

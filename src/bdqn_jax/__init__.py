@@ -4,7 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bdqn_jax.api import compare, evaluate, load_run, plot, resume, train
+    from bdqn_jax.api import (
+        compare,
+        evaluate,
+        load_run,
+        load_sweep,
+        plot,
+        resolve_config,
+        resume,
+        sweep,
+        train,
+    )
     from bdqn_jax.benchmarks.measure import bench
     from bdqn_jax.core import actors, bonuses, exploration, losses, masks
     from bdqn_jax.core.actors import Actor
@@ -23,7 +33,7 @@ if TYPE_CHECKING:
     from bdqn_jax.types import Batch, Transition
 
 _HOMES = {
-    "api": "compare evaluate load_run plot resume train",
+    "api": "compare evaluate load_run load_sweep plot resolve_config resume sweep train",
     "benchmarks.measure": "bench",
     "core": "actors bonuses exploration losses masks",
     "core.actors": "Actor",
@@ -44,8 +54,9 @@ _HOMES = {
 __all__ = [
     "Actor", "Batch", "BdqnError", "Bonus", "Config", "InterruptedRunError", "JaxEnv", "Objective",
     "Policy", "Run", "Sampler", "Transition", "actors", "bench", "bonuses", "compare", "connect",
-    "evaluate", "exploration", "interval", "load_policy", "load_run", "losses", "make_agent",
-    "make_learner", "masks", "plot", "resume", "samplers", "train",
+    "evaluate", "exploration", "interval", "load_policy", "load_run", "load_sweep", "losses",
+    "make_agent", "make_learner", "masks", "plot", "resolve_config", "resume", "samplers", "sweep",
+    "train",
 ]  # fmt: skip
 
 

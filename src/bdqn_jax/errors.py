@@ -18,6 +18,18 @@ class InterruptedRunError(BdqnError):
         self.signal_number, self.run = signal_number, run
 
 
+class FaultError(BdqnError):
+    """A seed diverged, or met a value that it cannot learn from. A sweep's other cells go on."""
+
+
+class NoEffectError(BdqnError):
+    """The `setting` was given, and would change nothing."""
+
+    def __init__(self, message: str, setting: str) -> None:
+        super().__init__(message)
+        self.setting = setting
+
+
 class LostProcessError(BdqnError):
     """Another process of the run has died."""
 

@@ -1,10 +1,11 @@
 """A trained ensemble on its own: small, and usable without replay, environment or pickle."""
 
+import copy
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from bdqn_jax.envs.steps import MASK_KEY
 from bdqn_jax.errors import BdqnError
 from bdqn_jax.runs import arrays, files, migrations, schema
 from bdqn_jax.runs.directory import Directory, policy_name
-from bdqn_jax.settings.build import Builder
+from bdqn_jax.settings import build
 from bdqn_jax.settings.definitions import Config
 from bdqn_jax.settings.recipe import Parts, Recipe, require_objects
 from bdqn_jax.spaces import observations
@@ -29,21 +30,54 @@ NETWORK_PARTS = ("torso", "head")
 CHECK_TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}
 """How far, relative to their size, reloaded Q-values may be from the stored ones."""
 _NOT_FINITE = -1
+T = TypeVar("T")
+
+
+class Recent:
+    """Holds on to the few things that were last asked for, whose programs are dear to compile."""
+
+    def __init__(self) -> None:
+        self._slot: Callable[[str], list[Any]] = functools.lru_cache(8)(lambda key: [])
+
+    def get(self, key: str, make: Callable[[], T]) -> T:
+        """The thing under `key`, which is made if need be."""
+        if not (slot := self._slot(key)):
+            slot.append(make())
+        return slot[0]
+
+
+_recent = Recent()
 
 
 class Model:
     """What the policies of a run share: its network, and compiled functions of their weights."""
 
     def __init__(self, recipe: Recipe, parts: Parts) -> None:
-        self.recipe, self.parts, self.q = recipe, parts, Builder(recipe, parts).q_function()
+        self.recipe, self.parts, self.q = recipe, parts, build.Builder(recipe, parts).q_function()
         self.space, self.fields = self.q.network.encoder.space, self.q.network.encoder.fields
         self.q_values = jax.jit(self._q_values, static_argnums=0)
         self.choose = jax.jit(self._choose, static_argnums=(0, 4))
+        self._init = jax.jit(self.q.init)
 
-    @functools.cached_property
+    @classmethod
+    def of(cls, recipe: Recipe, parts: Parts) -> "Model":
+        """A model that shares the programs of any recent one like it."""
+        if parts.names:
+            return cls(recipe, parts)
+        return _recent.get(build.structure(recipe), lambda: cls(recipe, parts)).with_recipe(recipe)
+
+    def with_recipe(self, recipe: Recipe) -> "Model":
+        """This model's programs, for another recipe of the same structure."""
+        other = copy.copy(self)
+        other.recipe = recipe
+        if recipe.config.repeat_penalty != self.recipe.config.repeat_penalty:
+            other.choose = jax.jit(other._choose, static_argnums=(0, 4))
+        return other
+
+    @property
     def shapes(self) -> Weights:
         """The shapes and dtypes of its weights."""
-        return jax.eval_shape(self.q.init, jax.ShapeDtypeStruct((2,), jnp.uint32))
+        return self._init.eval_shape(jax.ShapeDtypeStruct((2,), jnp.uint32))
 
     def _q_values(self, structure: Any, leaves: list[jax.Array], obs: Tree) -> jax.Array:
         """For one observation or a batch. The weights are a list, which is quick to dispatch."""
@@ -72,11 +106,20 @@ class Policy:
     """Acts by the heads' vote.
 
     `layout` holds the arrays of the task that it trained on: a `JaxEnv`'s layout, or the
-    statistics of gymnasium's normalising wrappers.
+    statistics of gymnasium's normalising wrappers. `seed` is the one that trained it, and `env` its
+    environment, if that was a Python object and the policy has stayed in memory.
     """
 
-    def __init__(self, model: Model, weights: Weights, layout: Sequence[Any] = ()) -> None:
-        self.model, self.weights, self.layout = model, weights, list(layout)
+    def __init__(
+        self,
+        model: Model,
+        weights: Weights,
+        layout: Sequence[Any] = (),
+        seed: int | None = None,
+        env: Any = None,
+    ) -> None:
+        self.model, self.weights, self.layout, self.env = model, weights, list(layout), env
+        self.seed = model.recipe.config.seed if seed is None else seed
 
     @property
     def needs_memory(self) -> bool:
@@ -140,6 +183,7 @@ class Policy:
         model, obs = self.model, observations.example(self.model.space)
         header = {
             "recipe": schema.encode_recipe(model.recipe),
+            "seed": self.seed,
             "modules": [name for name in model.parts.names if name in NETWORK_PARTS],
         }
         stored = {"weights": self.weights, "layout": self.layout, "obs": obs, "q": self._exact(obs)}
@@ -178,23 +222,22 @@ def load_policy(
     path = files.local_path(path)
     if path.is_dir():
         recipe = Directory(path).recipe()
-        path /= policy_name(
-            chosen_seed(recipe.config, seed) if recipe else 0, "best" if best else "last"
-        )
+        seed = chosen_seed(recipe.config, seed) if recipe else 0
+        path /= policy_name(seed, "best" if best else "last")
         if not path.exists():
             wait = "been evaluated (see eval_every)" if best else "been saved"
             raise BdqnError(f"{path} does not exist: this run has not yet {wait}.")
-    return read(path, Parts.only(objects))
+    return read(path, Parts.only(objects), seed)
 
 
-def read(path: Path, parts: Parts, model: Model | None = None) -> Policy:
+def read(path: Path, parts: Parts, seed: int | None, model: Model | None = None) -> Policy:
     """A stored policy, on `model` if that is given. It must give the Q-values that were stored."""
     stored, header = arrays.read(path)
     if "modules" not in header:
         raise BdqnError(f"{path} is no policy. Give a run directory, or a file in its policies.")
     require_objects(header["modules"], parts.names)
     data = migrations.recipe(header) if header["format"] == 1 else header["recipe"]
-    model = model or Model(schema.decode_recipe(data), parts)
+    model = model or Model.of(schema.decode_recipe(data), parts)
     found = {name: array for name, array in stored.items() if name.startswith("weights.")}
     shapes = model.shapes
     if not any(name.startswith("weights.statistics.") for name in found):
@@ -205,7 +248,8 @@ def read(path: Path, parts: Parts, model: Model | None = None) -> Policy:
     sizes = ({name: array.shape for name, array in each.items()} for each in (like, found))
     if not (difference := arrays.mismatch(*sizes)):
         layout = [array for name, array in stored.items() if name.startswith("layout.")]
-        policy = Policy(model, schema.unflatten(shapes, found, "weights."), layout)
+        seed = header.get("seed", seed)
+        policy = Policy(model, schema.unflatten(shapes, found, "weights."), layout, seed)
         q = policy._exact(schema.unflatten(model.space, stored, "obs."))
         tolerance = CHECK_TOLERANCE[model.recipe.config.compute_dtype] * np.abs(stored["q"]).max()
         if np.allclose(q, stored["q"], rtol=0, atol=tolerance, equal_nan=True):

@@ -11,7 +11,7 @@ from bdqn_jax.benchmarks.noise import Noise
 from bdqn_jax.parallel.placement import Placement
 from bdqn_jax.settings import build
 from bdqn_jax.settings.recipe import Parts
-from tests.tasks import TINY, assert_same_weights, loop_of, train
+from tests.tasks import TINY, assert_same_run, assert_same_weights, loop_of, train
 from tests.test_components import STATEFUL
 
 IMAGES = {"preset": "pixels", "torso_sizes": 640, "buffer_size": 80_000, "optimizer_eps": 1e-3}
@@ -128,3 +128,12 @@ def test_bench_measures_scaling():
     assert sizes == [(1, 64), (2, 128), (4, 256), (8, 512), (2, 64), (4, 64), (8, 64)]
     gradient = 4 * (5 * 64 + 65 * 2)
     assert rows[3]["sent_mb_per_update"] == pytest.approx(2 * 7 / 8 * gradient / 1e6, rel=0.05)
+
+
+def test_a_sweep_spreads_over_the_devices_and_its_cells_resume_on_one(tmp_path):
+    grid, settings = {"gamma": [0.9, 0.8, 0.7]}, TINY | {"num_seeds": 3, "total_timesteps": 400}
+    runs = bdqn.sweep("DeepSea-5", grid, run_dir=tmp_path, **settings)
+    assert "spread over 8" in runs[0].summary["placement"]
+    alone = train(num_seeds=3, gamma=0.7, parallel="none")
+    assert_same_run(bdqn.resume(runs[2].save(tmp_path / "copy"), total_timesteps=600), alone, False)
+    assert_same_run(bdqn.resume(tmp_path, total_timesteps=600)[2], alone, exactly=False)

@@ -9,12 +9,16 @@ import numpy as np
 import bdqn_jax as bdqn
 from bdqn_jax.loops.seeds import Seeds
 from bdqn_jax.runs import states
-from tests.tasks import Sampled, train
+from tests.tasks import TINY, Sampled, train
 
 if __name__ == "__main__":
     me = int(sys.argv[-1][-1])
     bdqn.connect(sys.argv[2], 2, me)
     train(num_seeds=4, total_timesteps=240, run_dir="seeds")
+
+    grid = {"gamma": [0.9, 0.8, 0.7]}
+    cells = bdqn.sweep("DeepSea-5", grid, run_dir="sweep", num_seeds=3, progress=False, **TINY)
+    assert [run.summary["finished"] for run in cells] == [True] * 3
 
     def env():
         return Sampled(gymnasium.spaces.Box(0, 1, (2,)), fault=(lambda *_: 1 / 0) if me else None)
@@ -31,7 +35,7 @@ if __name__ == "__main__":
             print(error)
 
     def save_each_devices_copy(seeds, close=Seeds.close):
-        kernel = seeds.states[0].agent.learner.params.heads.kernel
+        kernel = seeds.groups[0].state.agent.learner.params.heads.kernel
         np.save(f"kernels-{me}.npy", [shard.data for shard in kernel.addressable_shards])
         close(seeds)
 

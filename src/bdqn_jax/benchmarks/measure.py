@@ -132,7 +132,7 @@ def _noise(workload: Workload, settings: Row) -> tuple[Environment, Recipe]:
 def _updates(env: Environment, recipe: Recipe, placement: Placement, seconds: float) -> Row:
     """Time sampling and updating in training's own program, with next to no acting."""
     loop = CompiledLoop(env, recipe, Parts(), placement)
-    memory.require(loop, {})
+    memory.require(loop, recipe.config.num_seeds, {})
     began = time.perf_counter()
     loop.compile(fresh=True)
     compile_seconds = time.perf_counter() - began
@@ -141,7 +141,7 @@ def _updates(env: Environment, recipe: Recipe, placement: Placement, seconds: fl
 
     def timed(ticks: int, updates: int) -> float:
         began = time.perf_counter()
-        group.advance(np.full(ticks, updates, np.int32), 0, seeds)
+        group.advance(np.full(ticks, updates, np.int32), 0, range(len(seeds)))
         jax.block_until_ready(group.state)
         return max(hosts.share(time.perf_counter() - began))
 

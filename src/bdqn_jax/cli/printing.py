@@ -1,13 +1,16 @@
 """Results as plain text tables."""
 
-from collections.abc import Sequence
 from typing import Any
+
+from bdqn_jax.reports.formats import table
 
 
 def run(result: Any) -> str:
-    """Each seed's outcome, and where the run is."""
+    """Each seed's outcome, and where the run is; or for a sweep, each cell's."""
+    if isinstance(result, list):
+        return _sweep(result)
     summary = result.summary
-    seeds = [seed | {"tally": None} for seed in summary["seeds"]]
+    seeds = [seed | {"tally": None, "exploration": None} for seed in summary["seeds"]]
     return (
         f"{table(seeds)}\n{summary['wall_seconds']:.1f} s in all, "
         f"{summary['steps_per_second']:,.0f} steps/s. Saved in {result.path}"
@@ -15,10 +18,15 @@ def run(result: Any) -> str:
     )
 
 
-def evaluation(result: dict[str, Any]) -> str:
-    """Each seed's scores, and their mean."""
+def evaluation(result: Any) -> str:
+    """Each seed's scores, and their mean; or for several runs, each one's mean."""
+    if isinstance(result, list):
+        return table([each | {"seeds": len(each["seeds"])} for each in result])
     rows = [
-        {"seed": seed["seed"], "policy": name} | {k: v for k, v in scores.items() if k != "returns"}
+        {"seed": seed["seed"], "policy": name}
+        | scores
+        | scores["info"]
+        | {"returns": None, "info": None}
         for seed in result["seeds"]
         for name, scores in seed["policies"].items()
     ]
@@ -27,35 +35,23 @@ def evaluation(result: dict[str, Any]) -> str:
     )
 
 
-def comparison(result: dict[str, Any]) -> str:
-    """Scores by task, over all tasks, and between labels."""
-    parts = [table(result[name]) for name in ("tasks", "overall", "improvement") if result[name]]
-    return "\n\n".join([*parts, "Intervals are 95% stratified percentile-bootstrap intervals."])
-
-
 def bench(result: dict[str, Any]) -> str:
     """The machine, and each workload's figures."""
     return f"{table([result['machine']])}\n\n{table(result['results'])}"
 
 
-def table(rows: Sequence[dict[str, Any]]) -> str:
-    """Aligned columns, without those that are empty throughout."""
-    names = [
-        n
-        for n in dict.fromkeys(n for row in rows for n in row)
-        if any(r.get(n) is not None for r in rows)
+def _sweep(runs: list[Any]) -> str:
+    def mean(run: Any, name: str) -> float | None:
+        values = [seed[name] for seed in run.summary["seeds"]]
+        return None if run.failure or None in values else sum(values) / len(values)
+
+    rows = [
+        {"env": run.config.env, "label": run.label, "seeds": run.config.num_seeds}
+        | {name: mean(run, name) for name in ("recent_return", "eval_return")}
+        | {"outcome": "failed" if run.failure else None}
+        for run in dict.fromkeys(runs)
     ]
-    lines = [[name.replace("_", " ") for name in names]]
-    lines += [[_cell(row.get(name)) for name in names] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_cell, value))}]"
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    if value is None:
-        return "-"
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+    failures = [
+        f"{run.path.name} has failed. {run.failure}" for run in dict.fromkeys(runs) if run.failure
+    ]
+    return "\n".join([table(rows), *failures, f"Saved in {runs[0].path.parent}"])

@@ -5,7 +5,7 @@ import enum
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from bdqn_jax.errors import BdqnError
+from bdqn_jax.errors import FaultError
 
 
 class Fault(enum.IntFlag):
@@ -32,7 +32,12 @@ _MESSAGES = {
 }
 
 
+def describe(bits: int, where: str, num_actions: int) -> str:
+    """The message for the first of some faults; empty if there are none."""
+    return next((_MESSAGES[x].format(where, last=num_actions - 1) for x in Fault(int(bits))), "")
+
+
 def raise_first(bits: int, where: str, num_actions: int) -> None:
-    """Raise the error for the first of some faults, if there are any."""
-    for fault in Fault(int(bits)):
-        raise BdqnError(_MESSAGES[fault].format(where, last=num_actions - 1))
+    """Raise that message, if there is one."""
+    if bits:
+        raise FaultError(describe(bits, where, num_actions))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from bdqn_jax.envs import info
 from bdqn_jax.envs.jax_env import JaxEnv
 from bdqn_jax.envs.steps import MASK_KEY, Observation, Step
 from bdqn_jax.errors import BdqnError
@@ -76,7 +77,16 @@ class Batched:
             (fresh, first),
             (running, result),
         )
-        return running, Step(result, jnp.asarray(reward, jnp.float32), terminal, ended, present)
+        reward = jnp.asarray(reward, jnp.float32)
+        return running, Step(result, reward, terminal, ended, present, self._info(state, layout))
+
+    def blank_info(self, running: Running, layout: Tree, *leading: int) -> dict[str, Array]:
+        """NaN for each number that a step's info will hold."""
+        names = jax.eval_shape(jax.vmap(lambda one: self._info(one.state, layout)), running)
+        return {name: jnp.full(leading, jnp.nan, jnp.float32) for name in names}
+
+    def _info(self, state: Tree, layout: Tree) -> dict[str, Array]:
+        return {k: jnp.float32(v) for k, v in info.numbers(self.env.info(state, layout))}
 
     def _observe(self, state: Tree, obs: Tree, layout: Tree) -> Observation:
         legal = None
@@ -106,6 +116,9 @@ def inspect(env: JaxEnv, action: Any, is_users: bool) -> bool:
         state, obs = call("reset", "state, observation", key, layout)
         state = conformed("environment's reset", Wanted("state"), state)
         found.append(_mask(env, state, obs, layout) is not None)
+        given = env.info(state, layout)
+        if not isinstance(given, dict) or any(map(jnp.ndim, jax.tree.leaves(given))):
+            raise BdqnError("A JaxEnv's info must return a dictionary of single numbers.")
         results = "state, observation, reward, terminated, truncated"
         _, _, *scalars = call("step", results, key, state, action, layout)
         for name, value in zip(results.split(", ")[2:], scalars, strict=True):

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from bdqn_jax.envs.host import HostEnvs
+from bdqn_jax.envs.info import numbers
 from bdqn_jax.envs.steps import MASK_KEY, Observation
 from bdqn_jax.errors import BdqnError, blamed, suggestion
 from bdqn_jax.settings.definitions import Config
@@ -33,6 +34,8 @@ _MANAGED = {
 _PLAIN_LIMIT = ("atari", "box2d", "classic_control", "toy_text")
 """The families whose time limit only cuts episodes off. In others it may be a rule of the game."""
 _NO_LIMIT = 2**31 - 1
+_BOOKKEEPING = ("env_id", "players", "elapsed_step", "reward", "terminated", "lives")
+"""Entries of `info` that say nothing new of an episode."""
 
 
 class Envpool(HostEnvs):
@@ -97,13 +100,17 @@ class Envpool(HostEnvs):
 
     def _step(self, actions: np.ndarray) -> tuple[Observation, Any, Any, Any]:
         obs, reward, terminated, truncated, info = self._pool.step(actions)
-        ended = terminated | truncated
+        ended, self._infos = terminated | truncated, info
         if self._family == "minigrid":  # Only success pays, and that ends the episode.
             terminated = terminated | (ended & (reward > 0))
         elif self._family == "atari" and self.config.terminal_on_life_loss:
             terminated = terminated | (info["lives"] < self._lives)
             self._lives = info["lives"].copy()
         return self._observe(obs, info, self.count), reward, terminated, ended
+
+    def _info(self, row: int) -> list[tuple[str, Any]]:
+        own = {name: value for name, value in self._infos.items() if name not in _BOOKKEEPING}
+        return [(name, column[row]) for name, column in numbers(own, (self.count,))]
 
     def _observe(self, obs: Tree, info: dict[str, Any], count: int) -> Observation:
         legal = (

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from bdqn_jax.envs.host import HostEnvs
+from bdqn_jax.envs.info import numbers
 from bdqn_jax.envs.steps import MASK_KEY, Observation
 from bdqn_jax.errors import BdqnError, blamed
 from bdqn_jax.settings.definitions import Config
@@ -99,7 +100,7 @@ class Gymnasium(HostEnvs):
         return _stack([self._observe(self.envs[row], *self._reset_one(row)) for row in rows])
 
     def _step(self, actions: np.ndarray) -> tuple[Observation, Any, Any, Any]:
-        seen, results = [], []
+        seen, results, self._infos = [], [], []
         for env, action in zip(
             self.envs, actions if actions.ndim > 1 else actions.tolist(), strict=True
         ):
@@ -108,10 +109,14 @@ class Gymnasium(HostEnvs):
                 raise BdqnError(f"The step of {self.config.env} follows {_OLD_GYM}")
             seen.append(self._observe(env, obs, info, is_final=rest[1] or rest[2]))
             results.append(rest)
+            self._infos.append(info)
         reward, terminated, truncated = zip(*results, strict=True)
         terminal = np.array(terminated, bool).reshape(self.count)
         ended = terminal | np.array(truncated, bool).reshape(self.count)
         return _stack(seen), np.array(reward, np.float64).reshape(self.count), terminal, ended
+
+    def _info(self, row: int) -> Iterator[tuple[str, Any]]:
+        return numbers(self._infos[row])
 
     def _observe(self, env: Any, obs: Tree, info: Any, is_final: bool = False) -> Observation:
         actions, legal = self.spaces.actions, None

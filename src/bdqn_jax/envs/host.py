@@ -1,6 +1,7 @@
 """Environments that run on the host, behind one interface in which every step is a real one."""
 
 import abc
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium
@@ -47,11 +48,15 @@ class HostEnvs(abc.ABC):
                 self._elapsed += 1
                 ended = ended | (self._elapsed >= self._limit)
             (rows,), self.present = ended.nonzero(), result
+            info: dict[str, np.ndarray] = {}
+            for row in rows:
+                for name, value in self._info(row):
+                    info.setdefault(name, np.full(self.count, np.nan))[row] = value
             if len(rows):
                 fresh = self._reset(rows.astype(np.int32))
                 self.present = jax.tree.map(lambda x, new: _replaced(x, rows, new), result, fresh)
                 self._elapsed[rows] = self._last_action[rows] = 0
-        return Step(result, reward, terminal, ended, self.present)
+        return Step(result, reward, terminal, ended, self.present, info)
 
     def statistics(self) -> list[np.ndarray]:
         """What wrappers have measured, which a run saves."""
@@ -71,6 +76,10 @@ class HostEnvs(abc.ABC):
     @abc.abstractmethod
     def _step(self, actions: np.ndarray) -> tuple[Observation, Any, Any, Any]:
         """(observation, reward, terminal, ended), with no reset."""
+
+    @abc.abstractmethod
+    def _info(self, row: int) -> Iterable[tuple[str, Any]]:
+        """The named numbers of an environment's latest step."""
 
     @abc.abstractmethod
     def render(self) -> np.ndarray:

@@ -38,6 +38,10 @@ class JaxEnv(abc.ABC):
         """Which actions are legal in a state; None if all always are."""
         return None
 
+    def info(self, state: Tree, layout: Tree) -> dict[str, ArrayLike]:
+        """Named numbers for an episode's final state, such as is_success, which are logged."""
+        return {}
+
     def tally(self, state: Tree) -> ArrayLike:
         """A number for an episode's final state, which a run sums for reports. No agent sees it."""
         return 0.0

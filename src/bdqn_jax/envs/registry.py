@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import jax
+import jax.numpy as jnp
 
 from bdqn_jax.envs import protocols
 from bdqn_jax.envs.chain import Chain
@@ -39,6 +41,10 @@ class Environment:
     jax_env: JaxEnv | None = None
     make: Callable[..., Any] | None = None
     replaces_time_limit: bool = True
+
+    def layout(self, key: Any) -> Any:
+        """What stays fixed through a seed's run of a compiled environment."""
+        return jax.tree.map(jnp.asarray, self.jax_env.layout(key)) if self.jax_env else None
 
     def open(
         self, config: Config, count: int, entropy: list[int], render: bool = False

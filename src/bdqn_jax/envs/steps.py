@@ -25,6 +25,8 @@ class Step(NamedTuple):
     ended: Any
     present: Observation
     """What to act on next: `result`, or a new episode's first observation."""
+    info: Any = None
+    """The numbers that the environment reports, by name. They count where an episode ended."""
 
     def transition(self, before: Observation, action: Any) -> Transition:
         """This step as an agent observes it."""

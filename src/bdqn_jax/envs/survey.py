@@ -15,7 +15,7 @@ from bdqn_jax.envs.registry import Env, Environment
 from bdqn_jax.errors import BdqnError, blamed
 from bdqn_jax.settings import resolution
 from bdqn_jax.settings.definitions import Config
-from bdqn_jax.settings.presets import Settings
+from bdqn_jax.settings.presets import OFFLINE, Settings
 from bdqn_jax.settings.recipe import Recipe
 from bdqn_jax.spaces import Spaces, observations
 from bdqn_jax.spaces.actions import Actions
@@ -42,33 +42,34 @@ class Survey(NamedTuple):
     """A gymnasium environment, closed."""
 
 
-def new_run(env: Env | None, layers: Sequence[Settings]) -> tuple[Environment, Recipe]:
+Cache = dict[Any, Any]
+"""What earlier looks have shown, so that a sweep's cells need not each take one."""
+
+NOWHERE = Environment("", "auto")
+"""The environment of a run that has only a dataset."""
+
+
+def new_run(
+    env: Env | None, layers: Sequence[Settings], cache: Cache | None = None
+) -> tuple[Environment, Recipe]:
     """The environment that is passed or else named, and the recipe that suits it."""
-    given = resolution.merged(layers)
+    given, cache = resolution.merged(layers), {} if cache is None else cache
     opening = Config(**{name: given[name] for name in _OPENING if name in given})
     if env is None and not opening.env:
         raise BdqnError("Name an environment, such as CartPole-v1 or DeepSea-20.")
-    found = registry.find(opening.env if env is None else env, opening)
+    key = _key(env, opening)
+    if key not in cache:
+        cache[key] = _first_look(env, opening)
+    found, family, (spaces, _, sample) = cache[key]
     opening = dataclasses.replace(opening, env=found.name)
-    family = envpool.family(found.name) if found.backend == "envpool" else ""
-    if family:
-        envpool.check(opening)
-    spaces, _, sample = _survey(found, opening)
     advice = _advice(found, family, spaces, given)
     if sample is not None:
         if protocols.is_instance(sample, "AtariEnv"):
             advice |= protocols.ale_advice(found.name, spaces.observation, registry.envpool_ids())
-        if given.get("single_copy") or not opens_twice(found, opening):
+        if not given.get("single_copy") and (key, "twice") not in cache:
+            cache[key, "twice"] = opens_twice(found, opening)
+        if given.get("single_copy") or not cache[key, "twice"]:
             advice |= {"single_copy": True, "num_envs": 1}
-    if family == "minigrid" or (
-        sample is not None and protocols.is_instance(sample, "MiniGridEnv")
-    ):
-        own = envpool.own_limit(opening) if family else sample.unwrapped.max_steps
-        if 0 < own < opening.max_episode_steps:
-            raise BdqnError(
-                f"{found.name} ends episodes after {own} steps, and its reward depends on that. "
-                f"To lengthen, give {'max_episode_steps' if family else 'max_steps'} in env_args."
-            )
     identity = {
         "env": found.name,
         "backend": found.backend,
@@ -78,15 +79,31 @@ def new_run(env: Env | None, layers: Sequence[Settings]) -> tuple[Environment, R
     return found, Recipe.resolve(layers, spaces, advice, is_atari=family == "atari")
 
 
-def stored_run(env: Env | None, recipe: Recipe) -> Environment:
+def without_environment(spaces: Spaces, layers: Sequence[Settings]) -> Recipe:
+    """The recipe of a run that has only a dataset, and so cannot be evaluated."""
+    layers = [{"offline": True}, *layers]
+    advice = _advice(NOWHERE, "", spaces, resolution.merged(layers)) | {"eval_episodes": 0}
+    recipe = Recipe.resolve(layers, spaces, advice)
+    if recipe.config.eval_episodes or not recipe.config.offline:
+        raise BdqnError("Name an environment: without one, a run can neither act nor evaluate.")
+    return recipe
+
+
+def stored_run(env: Env | None, recipe: Recipe, cache: Cache | None = None) -> Environment:
     """The environment of a stored run, or one in its place that has the same spaces."""
-    config, stored = recipe.config, recipe.spaces
+    config, stored, cache = recipe.config, recipe.spaces, {} if cache is None else cache
+    if env is None and not config.env:
+        return NOWHERE
     if isinstance(env, JaxEnv):
         config = dataclasses.replace(config, env_args=())
     elif isinstance(env, str) and config.backend == "jax":
         config = dataclasses.replace(config, backend="auto")
-    found = registry.find(config.env if env is None else env, config, recipe.replaces_time_limit)
-    spaces, declared, _ = _survey(found, config)
+    key = _key(env, config), recipe.replaces_time_limit
+    if key not in cache:
+        named = config.env if env is None else env
+        found = registry.find(named, config, recipe.replaces_time_limit)
+        cache[key] = found, _survey(found, config)
+    found, (spaces, declared, _) = cache[key]
     fits = any(observations.holds(x, stored.observation) for x in (spaces.observation, declared))
     if not fits or (spaces.actions, spaces.masked) != (stored.actions, stored.masked):
         raise BdqnError(
@@ -94,6 +111,31 @@ def stored_run(env: Env | None, recipe: Recipe) -> Environment:
             "Pass the environment that the run knew."
         )
     return found
+
+
+def _key(env: Env | None, config: Config) -> tuple[Any, str]:
+    named = env if isinstance(env, str | None) else id(env)
+    return named, repr([getattr(config, name) for name in _OPENING])
+
+
+def _first_look(env: Env | None, opening: Config) -> tuple[Environment, str, Survey]:
+    """A new run's environment, its family in envpool, and its survey."""
+    found = registry.find(opening.env if env is None else env, opening)
+    opening = dataclasses.replace(opening, env=found.name)
+    family = envpool.family(found.name) if found.backend == "envpool" else ""
+    if family:
+        envpool.check(opening)
+    survey = _survey(found, opening)
+    if family == "minigrid" or (
+        survey.sample is not None and protocols.is_instance(survey.sample, "MiniGridEnv")
+    ):
+        own = envpool.own_limit(opening) if family else survey.sample.unwrapped.max_steps
+        if 0 < own < opening.max_episode_steps:
+            raise BdqnError(
+                f"{found.name} ends episodes after {own} steps, and its reward depends on that. "
+                f"To lengthen, give {'max_episode_steps' if family else 'max_steps'} in env_args."
+            )
+    return found, family, survey
 
 
 def _survey(found: Environment, config: Config) -> Survey:
@@ -136,8 +178,8 @@ def _advice(found: Environment, family: str, spaces: Spaces, given: Settings) ->
     fields, advice = jax.tree.leaves(spaces.observation), {}
     if isinstance(found.jax_env, Task):  # Their features are part of their published definitions.
         advice = found.jax_env.protocol | {"normalize_observations": False}
-    if family == "atari":
-        return {"preset": "atari"}
-    if found.name.endswith("-MinAtar"):
-        return {"preset": "minatar"}
-    return advice | resolution.by_spaces(fields, given)
+    if family == "atari" or found.name.endswith("-MinAtar"):
+        advice = {"preset": family or "minatar"}
+    else:
+        advice |= resolution.by_spaces(fields, {} if given.get("offline") else given)
+    return advice | (OFFLINE if given.get("offline") else {})

@@ -2,7 +2,9 @@
 
 import abc
 import enum
-from collections.abc import Container
+import functools
+import operator
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,10 +20,11 @@ from bdqn_jax.parallel.placement import Placement, broadcast, on
 from bdqn_jax.settings import build
 from bdqn_jax.settings.recipe import Parts, Recipe
 from bdqn_jax.spaces import observations
-from bdqn_jax.types import Key, Metrics, Tree
+from bdqn_jax.types import Key, Metrics, Transition, Tree
 
 MAX_CHUNK_TICKS = 4_096
 MAX_CHUNK_STEPS = 2**18
+FILL_BYTES = 2**26
 
 
 class Stream(enum.IntEnum):
@@ -53,12 +56,14 @@ class Trace(NamedTuple):
     head: Any
     obs: Any
     """The observation acted on, if it is an index; otherwise None."""
+    info: Any = None
+    """The environment's numbers, by name. They count where an episode ended, unless NaN."""
 
 
 class SeedGroup(abc.ABC):
     """Some seeds in progress, that advance in one compiled call."""
 
-    seeds: range
+    seeds: Sequence[int]
 
     @property
     @abc.abstractmethod
@@ -67,7 +72,10 @@ class SeedGroup(abc.ABC):
 
     @abc.abstractmethod
     def advance(self, updates: np.ndarray, tick: int, live: Container[int]) -> Trace:
-        """Run a chunk after `tick` ticks: at each, every environment steps, then come updates."""
+        """Run a chunk after `tick` ticks: at each, every environment steps, then come updates.
+
+        Only the seeds in the `live` rows need advance.
+        """
 
     @abc.abstractmethod
     def layouts(self) -> list[list[np.ndarray]]:
@@ -80,14 +88,13 @@ class SeedGroup(abc.ABC):
 class Loop(abc.ABC):
     """A run's programs. Nothing is allocated until a group starts."""
 
-    programs: dict[str, Any]
-
     def __init__(
         self, env: Environment, recipe: Recipe, parts: Parts, placement: Placement
     ) -> None:
         self.env, self.recipe, self.parts, self.placement = env, recipe, parts, placement
         self.config, self.agent = recipe.config, placement.wrap(build.agent(recipe, parts))
         self.max_ticks = max(1, min(MAX_CHUNK_TICKS, MAX_CHUNK_STEPS // self.config.num_envs))
+        self.programs: dict[str, Any] = {}
         self.traces_obs = observations.is_index(recipe.spaces.observation)
         self._init = jax.jit(placement.each_seed(lambda own: self._init_seed(*own)))
         self.shapes = self._placed(self._init.eval_shape(self._init_shapes()))
@@ -96,26 +103,55 @@ class Loop(abc.ABC):
 
     def compile(self, fresh: bool) -> None:
         """Compile every program, and if the run is `fresh` the one that makes its first state."""
-        lowered = {name: fn.lower(*shapes) for name, (fn, shapes) in self.functions().items()}
-        if fresh:
+        wanted = {} if self.programs else self.functions()
+        lowered = {name: fn.lower(*shapes) for name, (fn, shapes) in wanted.items()}
+        if fresh and "init" not in self.programs:
             init = jax.jit(self._init, out_shardings=self.shardings)
             lowered["init"] = init.lower(self._init_shapes())
         small = sum(x.size for x in jax.tree.leaves(self.shapes.agent.learner.params)) < 2**20
-        self.programs = devices.compile_all(lowered, brief=["init", "begin"] * small)
+        self.programs |= devices.compile_all(lowered, brief=["init", "begin"] * small)
 
-    def init(self, seeds: range, numbers: Numbers | None = None) -> State:
+    def init(self, seeds: Sequence[int], numbers: Numbers | None = None) -> State:
         """Some seeds' first state. Each of the `numbers` is one for all, or one for each seed."""
         seed_shape, shapes = self._init_shapes()
         own = self.agent.numbers | (numbers or {})
         placed = {name: broadcast(own[name], like) for name, like in shapes.items()}
         return self.programs["init"]((broadcast(seeds, seed_shape), placed))
 
+    def fill(self, state: State, logged: Transition) -> State:
+        """The state with logged steps, [T, E], in replay. Every lane's last must end an episode."""
+        total = len(logged.action)
+        size = sum(array[0].nbytes for array in jax.tree.leaves(logged))
+        most = max(1, min(total, FILL_BYTES // size))
+        for start in range(0, total, most):
+            ticks = np.arange(start, start + most) % total
+            piece = jax.tree.map(operator.itemgetter(ticks), logged)
+            state = self._fill(state, piece, np.int32(min(most, total - start)))
+        agent: Any = self.shapes.agent
+        return state._replace(agent=state.agent._replace(ticks=broadcast(0, agent.ticks)))
+
+    @functools.cached_property
+    def _fill(self) -> Any:
+        def fill(state: State, steps: Transition, count: Array) -> State:
+            def observe(t: Array, agent: AgentState) -> AgentState:
+                return self.agent.observe(agent, jax.tree.map(lambda x: x[t], steps))
+
+            # The heads chose none of these actions, which the explorer's returns allow for.
+            acting = state.agent.acting
+            logged = acting._replace(off_policy=jax.tree.map(jnp.ones_like, acting.off_policy))
+            agent = lax.fori_loop(0, count, observe, state.agent._replace(acting=logged))
+            acting = acting._replace(first=agent.acting.first)
+            return state._replace(agent=agent._replace(acting=acting))
+
+        each = self.placement.each_seed(fill)
+        return jax.jit(each, donate_argnums=0, out_shardings=self.shardings)
+
     @abc.abstractmethod
     def functions(self) -> dict[str, tuple[Any, tuple[Tree, ...]]]:
         """The jitted functions that a group runs, each with its arguments' shapes."""
 
     @abc.abstractmethod
-    def start(self, seeds: range, state: State, tick: int, layouts: list[Any]) -> SeedGroup:
+    def start(self, seeds: Sequence[int], state: State, tick: int, layouts: list[Any]) -> SeedGroup:
         """Run some seeds from their state after `tick` ticks, and any saved `layouts`."""
 
     def _init_seed(self, seed: Int[Array, ""], numbers: Numbers) -> State:
@@ -123,7 +159,8 @@ class Loop(abc.ABC):
         q_taken = jnp.zeros((self.config.batch_size, self.config.num_heads), jnp.float32)
         names = jax.eval_shape(self.agent.learn, agent)[1].extra if self.parts.objective else ()
         extra = {name: jnp.float32(0) for name in names}
-        return State(agent, Metrics(jnp.float32(0), None, q_taken, extra))  # type: ignore[arg-type]
+        metrics = Metrics(jnp.float32(0), None, q_taken, extra)  # type: ignore[arg-type]
+        return State(agent, metrics, layout=self.env.layout(Stream.LAYOUT.key(seed)))
 
     def _learn(self, agent: AgentState, metrics: Metrics, updates: Int[Array, ""]) -> Tree:
         """What some updates change of an agent, and the latest metrics."""

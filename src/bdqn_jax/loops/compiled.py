@@ -1,7 +1,7 @@
 """The compiled loop: environments, replay and learner in one program, with no host in it."""
 
 import functools
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -38,7 +38,7 @@ class CompiledLoop(Loop):
         )
         return {"chunk": (chunk, (self.shapes, np.zeros(self.max_ticks, np.int32), np.int32(0)))}
 
-    def start(self, seeds: range, state: State, tick: int, layouts: list[Any]) -> SeedGroup:
+    def start(self, seeds: Sequence[int], state: State, tick: int, layouts: list[Any]) -> SeedGroup:
         """The environments are part of the state, so a saved run goes on exactly."""
         return _Group(self, seeds, state)
 
@@ -48,10 +48,10 @@ class CompiledLoop(Loop):
         return Batched(self.env.jax_env, self.recipe)
 
     def _init_seed(self, seed: Int[Array, ""], numbers: Numbers) -> State:
-        layout = jax.tree.map(jnp.asarray, self._envs.env.layout(Stream.LAYOUT.key(seed)))
+        state = super()._init_seed(seed, numbers)
         key, reset_key = jax.random.split(Stream.ENVIRONMENT.key(seed))
-        world = World(*self._envs.reset(reset_key, layout, self.config.num_envs), key)
-        return super()._init_seed(seed, numbers)._replace(world=world, layout=layout)
+        world = World(*self._envs.reset(reset_key, state.layout, self.config.num_envs), key)
+        return state._replace(world=world)
 
     def _chunk(self, state: State, updates: Array, ticks: Int[Array, ""]) -> tuple[State, Trace]:
         def tick(t: Int[Array, ""], carry: tuple[State, Trace]) -> tuple[State, Trace]:
@@ -63,21 +63,23 @@ class CompiledLoop(Loop):
             trace = jax.tree.map(
                 lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, t, 0),
                 trace,
-                Trace(step.reward, step.ended, self.agent.heads(agent), obs),
+                Trace(step.reward, step.ended, self.agent.heads(agent), obs, step.info),
             )
             agent = self.agent.observe(agent, step.transition(present, action))
             learned, metrics = self._learn(agent, metrics, updates[t])
             world = World(running, step.present, key)
             return State(agent.with_learned(learned), metrics, world, layout), trace
 
-        zeros = functools.partial(jnp.zeros, (self.max_ticks, self.config.num_envs))
+        shape = self.max_ticks, self.config.num_envs
+        zeros = functools.partial(jnp.zeros, shape)
+        info = self._envs.blank_info(state.world.running, state.layout, *shape)
         obs = zeros(jnp.int32) if self.traces_obs else None
-        trace = Trace(zeros(jnp.float32), zeros(bool), zeros(jnp.int32), obs)
+        trace = Trace(zeros(jnp.float32), zeros(bool), zeros(jnp.int32), obs, info)
         return lax.fori_loop(0, ticks, tick, (state, trace))
 
 
 class _Group(SeedGroup):
-    def __init__(self, loop: CompiledLoop, seeds: range, state: State) -> None:
+    def __init__(self, loop: CompiledLoop, seeds: Sequence[int], state: State) -> None:
         self._loop, self.seeds, self._state = loop, seeds, state
 
     @property

@@ -6,6 +6,7 @@ Each environment plays exactly one episode at a time, so short episodes are neve
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +17,9 @@ from jax import lax
 from jaxtyping import Array
 
 from bdqn_jax.core import exploration, faults
-from bdqn_jax.core.acting import ActingState
+from bdqn_jax.core.acting import Acting, ActingState
 from bdqn_jax.core.actors import Actor, Epsilon, EpsilonGreedy, View
+from bdqn_jax.core.agent import Numbers
 from bdqn_jax.core.faults import Fault
 from bdqn_jax.core.values import Weights
 from bdqn_jax.envs.batched import Batched
@@ -34,6 +36,7 @@ from bdqn_jax.types import Key, Tree
 VOTE, ACTING = -1, -2
 """Who plays an episode, besides the heads, which are numbered from 0."""
 MAX_HOST_ENVS, MAX_COMPILED_ENVS = 32, 1_024
+_Agent = tuple[Weights, Numbers]
 
 
 class Scores(NamedTuple):
@@ -43,11 +46,21 @@ class Scores(NamedTuple):
     lengths: Any
     running: Any
     """Whether the episode had not ended: once play is over, whether the step cap cut it."""
+    info: dict[str, Any]
+    """The environment's numbers at each episode's end; NaN where it gave none."""
 
     def after(self, step: Step) -> "Scores":
         """The scores one step later. It serves NumPy and JAX arrays alike."""
         returns = self.returns + step.reward * self.running
-        return Scores(returns, self.lengths + self.running, self.running & ~step.ended)
+        where, ends = returns.__array_namespace__().where, self.running & step.ended
+        info = {k: where(ends, v, self.info.get(k, np.nan)) for k, v in step.info.items()}
+        lengths, running = self.lengths + self.running, self.running & ~step.ended
+        return Scores(returns, lengths, running, self.info | info)
+
+    def mean_info(self) -> dict[str, float]:
+        """The mean of each of the environment's numbers, over the episodes that have it."""
+        known = {name: x[np.isfinite(x)] for name, x in sorted(self.info.items())}
+        return {name: float(x.mean(dtype=float)) for name, x in known.items() if len(x)}
 
     def summary(self) -> dict[str, Any]:
         """The scores as plain data."""
@@ -56,6 +69,7 @@ class Scores(NamedTuple):
             "std_return": float(self.returns.std(dtype=float)),
             "mean_length": float(self.lengths.mean()),
             "cut_short": int(self.running.sum()),
+            "info": self.mean_info(),
             "returns": self.returns.tolist(),
         }
 
@@ -91,11 +105,7 @@ class Evaluator:
     ) -> None:
         """Once `signals` holds anything, play on the host is abandoned, and means nothing."""
         self.env, self.recipe, self.config, self._signals = env, recipe, recipe.config, signals
-        config, builder = recipe.config, Builder(recipe, contracts.checked(parts))
-        fixed = EpsilonGreedy(_VoteOrHead()) if config.eval_epsilon else _VoteOrHead()
-        players = _Players(fixed, builder.actor() if config.eval_acting else Actor())
-        epsilon = Epsilon(config.eval_epsilon, config.eval_epsilon)
-        self._acting = builder.acting(builder.q_function(), players, epsilon, is_noisy=False)
+        self._parts = contracts.checked(parts)
         self._jitted = jax.jit(self._begin), jax.jit(self._act), jax.jit(self._play_compiled)
 
     def play(
@@ -104,11 +114,13 @@ class Evaluator:
         layout: list[Any],
         seed: int,
         step: int,
+        numbers: Numbers,
         film: Callable[[Any], None] | None = None,
     ) -> dict[str, Scores]:
         """The scores of the vote, and if asked for of the actor and of each head.
 
-        Each `step` has streams of its own. `film` is given each frame of the first episode.
+        Each `step` has streams of its own. `numbers` are the agent's, and replace the recipe's.
+        `film` is given each frame of the first episode.
         """
         config, entropy = self.config, [seed, Stream.EVALUATION, step]
         names = {VOTE: "vote"} | ({ACTING: "acting"} if config.eval_acting else {})
@@ -118,16 +130,28 @@ class Evaluator:
         count = -(-len(players) // most)
         waves = np.resize(players, (count, -(-len(players) // count)))  # Any surplus is dropped.
         keys = np.random.SeedSequence(entropy).generate_state(2 * count).reshape(count, 2)
-        weights = jax.device_put(weights)
+        agent = jax.device_put((weights, {k: np.float32(v) for k, v in numbers.items()}))
         results: list[Scores] = []
         with self._player(layout, waves.shape[1], entropy, film) as play:
             for key, wave in zip(keys, waves, strict=True):
-                scores, bits = play(weights, key, wave, np.float32(step))
+                scores, bits = play(agent, key, wave, np.float32(step))
                 bits = int(bits) | Fault.REWARD * (not np.isfinite(scores.returns).all())
                 faults.raise_first(bits, "in evaluation", self.recipe.spaces.actions.count)
                 results.append(scores)
-        columns = [np.concatenate(each)[: len(players)] for each in zip(*results, strict=True)]
-        return {name: Scores(*(x[players == who] for x in columns)) for who, name in names.items()}
+        absent = {k: np.full(waves.shape[1], np.nan) for scores in results for k in scores.info}
+        results = [scores._replace(info=absent | scores.info) for scores in results]
+        joined = jax.tree.map(lambda *each: np.concatenate(each)[: len(players)], *results)
+        return {
+            name: jax.tree.map(operator.itemgetter(players == who), joined)
+            for who, name in names.items()
+        }
+
+    def _acting(self, numbers: Numbers) -> Acting:
+        config, builder = self.config, Builder(self.recipe, self._parts, numbers)
+        fixed = EpsilonGreedy(_VoteOrHead()) if config.eval_epsilon else _VoteOrHead()
+        players = _Players(fixed, builder.actor() if config.eval_acting else Actor())
+        epsilon = Epsilon(config.eval_epsilon, config.eval_epsilon)
+        return builder.acting(builder.q_function(), players, epsilon, is_noisy=False)
 
     @contextlib.contextmanager
     def _player(
@@ -142,34 +166,35 @@ class Evaluator:
             films = iter([film])
             yield lambda *wave: self._play_host(envs, next(films, None), *wave)
 
-    def _begin(self, key: Key, players: Array) -> tuple[ActingState, Key]:
+    def _begin(self, key: Key, players: Array, numbers: Numbers) -> tuple[ActingState, Key]:
         key, init_key = jax.random.split(key)
-        state = self._acting.init(
+        state = self._acting(numbers).init(
             init_key, dataclasses.replace(self.recipe.sizes, num_envs=len(players))
         )
         return state._replace(actor=(players, state.actor[1])), key
 
     def _act(
-        self, carry: Tree, weights: Weights, present: Observation, reward: Array, step: Array
+        self, carry: Tree, agent: _Agent, present: Observation, reward: Array, step: Array
     ) -> Tree:
         """The next carry, the actions and any faults. Only each first episode counts."""
         state, keys = carry[0]._replace(reward=reward), jax.random.split(carry[1], len(reward) + 2)
-        state, action, bits = self._acting.act(state, weights, keys[1:], *present, step)
+        acting = self._acting(agent[1])
+        state, action, bits = acting.act(state, agent[0], keys[1:], *present, step)
         valid = observations.are_valid(self.recipe.spaces.observation, present.obs)
-        state = self._acting.after(state, reward, jnp.zeros_like(state.first))
+        state = acting.after(state, reward, jnp.zeros_like(state.first))
         return (state, keys[0]), action, bits | Fault.OBSERVATION.unless(valid)
 
     def _play_host(
-        self, envs: HostEnvs, film: Any, weights: Weights, key: Key, players: Any, step: Any
+        self, envs: HostEnvs, film: Any, agent: _Agent, key: Key, players: Any, step: Any
     ) -> tuple[Scores, Any]:
         count, (begin, act, _) = len(players), self._jitted
-        scores = Scores(np.zeros(count), np.zeros(count, int), np.ones(count, bool))
-        carry, reward, bits = begin(key, players), np.zeros(count), 0
+        scores = Scores(np.zeros(count), np.zeros(count, int), np.ones(count, bool), {})
+        carry, reward, bits = begin(key, players, agent[1]), np.zeros(count), 0
         present = envs.reset(self.recipe.spaces)
         for _ in range(self.config.eval_max_steps):
             if film and scores.running[0]:
                 film(envs.render())
-            carry, actions, bits = act(carry, weights, present, reward.astype(np.float32), step)
+            carry, actions, bits = act(carry, agent, present, reward.astype(np.float32), step)
             if self._signals or int(bits):
                 break
             result = envs.step(np.asarray(actions))
@@ -179,7 +204,7 @@ class Evaluator:
         return scores, bits
 
     def _play_compiled(
-        self, leaves: list[Array], weights: Weights, key: Key, players: Array, step: Array
+        self, leaves: list[Array], agent: _Agent, key: Key, players: Array, step: Array
     ) -> tuple[Scores, Array]:
         assert self.env.jax_env is not None
         envs = Batched(self.env.jax_env, self.recipe)
@@ -188,7 +213,7 @@ class Evaluator:
 
         def advance(loop: Tree) -> Tree:
             time, scores, bits, carry, running, present, reward = loop
-            carry, actions, new_bits = self._act(carry, weights, present, reward, step)
+            carry, actions, new_bits = self._act(carry, agent, present, reward, step)
             running, result = envs.step(
                 jax.random.fold_in(step_key, time), running, present, actions, layout
             )
@@ -196,7 +221,8 @@ class Evaluator:
             return time + 1, scores.after(result), bits | new_bits, *rest
 
         zeros, cap = jnp.zeros(len(players), jnp.float32), self.config.eval_max_steps
-        scores = Scores(zeros, jnp.zeros_like(players), zeros == 0)
         world = envs.reset(reset_key, layout, len(players))
-        start = 0, scores, jnp.int32(0), self._begin(key, players), *world, zeros
+        info = envs.blank_info(world[0], layout, len(players))
+        scores = Scores(zeros, jnp.zeros_like(players), zeros == 0, info)
+        start = 0, scores, jnp.int32(0), self._begin(key, players, agent[1]), *world, zeros
         return lax.while_loop(lambda c: (c[0] < cap) & c[1].running.any(), advance, start)[1:3]

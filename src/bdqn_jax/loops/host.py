@@ -5,7 +5,7 @@ is only dispatched, so it overlaps the next step. The order is fixed, so a seed 
 """
 
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -64,7 +64,7 @@ class HostLoop(Loop):
             "learn": self._in_place(self._update, self.learned, None, np.int32(0)),
         }
 
-    def start(self, seeds: range, state: State, tick: int, layouts: list[Any]) -> SeedGroup:
+    def start(self, seeds: Sequence[int], state: State, tick: int, layouts: list[Any]) -> SeedGroup:
         """Host environments cannot be saved, so those of a saved run begin new episodes."""
         blank = jax.tree.map(lambda like: broadcast(0, like), self._pending)
         return _Group(self, seeds, state._replace(world=blank), tick, layouts)
@@ -131,7 +131,7 @@ class HostLoop(Loop):
 
 class _Group(SeedGroup):
     def __init__(
-        self, loop: HostLoop, seeds: range, state: State, tick: int, layouts: list[Any]
+        self, loop: HostLoop, seeds: Sequence[int], state: State, tick: int, layouts: list[Any]
     ) -> None:
         self._loop, self.seeds = loop, seeds
         self._leaves, self._structure = jax.tree.flatten(state)  # A list is quick to dispatch.
@@ -167,9 +167,9 @@ class _Group(SeedGroup):
             self._open(tick)
         loop, placement = self._loop, self._loop.placement
         act, learn = loop.programs["act"], loop.programs["learn"]
-        failure, rows = None, []
+        failure, rows, infos = None, [], []
         fatal = int(build.fatal_faults(loop.parts))
-        stepped = [row for row, place in enumerate(self._places) if self.seeds[place] in live]
+        stepped = [row for row, place in enumerate(self._places) if place in live]
         for count in updates:
             seen = [step.present.obs if loop.traces_obs else None for step in self._steps]
             try:  # After a failure the chunk is still finished, so as not to strand a peer.
@@ -182,7 +182,8 @@ class _Group(SeedGroup):
                 (step.reward, step.ended, report[:, 1], obs)
                 for step, report, obs in zip(self._steps, self._report, seen, strict=True)
             ]
-            steps = [step._replace(reward=step.reward.astype(np.float32)) for step in self._steps]
+            infos += [step.info or {} for step in self._steps]
+            steps = [x._replace(reward=x.reward.astype(np.float32), info=None) for x in self._steps]
             report = loop.acted.call(act, self._leaves, placement.from_local(steps))
             if count:
                 loop.learned.call(learn, self._leaves, None, count)
@@ -195,7 +196,10 @@ class _Group(SeedGroup):
             shape = (-1, len(self._envs), self._count)
             return None if column[0] is None else np.reshape(column, shape).swapaxes(0, 1)
 
-        return placement.joined(Trace(*map(collect, zip(*rows, strict=True))))
+        names = set().union(*hosts.share(set().union(*infos)))
+        absent = np.full(self._count, np.nan)
+        info = {name: collect(tuple(each.get(name, absent) for each in infos)) for name in names}
+        return placement.joined(Trace(*map(collect, zip(*rows, strict=True)))._replace(info=info))
 
     def layouts(self) -> list[list[np.ndarray]]:
         own = [envs.statistics() for envs in self._envs] or self._statistics

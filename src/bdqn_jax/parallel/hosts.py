@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 30
 """A process that is silent for this long ends the others."""
+_alone = threading.Event()
 
 
 def connect(
@@ -63,12 +65,27 @@ def connect(
 
 def count() -> int:
     """How many processes take part."""
-    return jax.process_count()
+    return 1 if _alone.is_set() else jax.process_count()
 
 
 def index() -> int:
     """This process's place among them."""
-    return jax.process_index()
+    return 0 if _alone.is_set() else jax.process_index()
+
+
+def device_count() -> int:
+    """The devices of all that take part."""
+    return jax.local_device_count() if _alone.is_set() else jax.device_count()
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """The time during which this process works by itself, on its own devices."""
+    _alone.set()
+    try:
+        yield
+    finally:
+        _alone.clear()
 
 
 def is_first() -> bool:

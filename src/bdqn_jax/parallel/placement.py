@@ -48,7 +48,7 @@ class Placement:
     @classmethod
     def choose(cls, config: Config) -> "Placement":
         """The placement that the settings ask for, or that suits this machine."""
-        count, mode = jax.device_count(), config.parallel
+        count, mode = hosts.device_count(), config.parallel
         uneven = [name for name in _SPLIT_SETTINGS if getattr(config, name) % count]
         if mode == "none" and hosts.count() > 1:
             raise BdqnError("Several processes need parallel seeds or data, not none.")
@@ -69,9 +69,17 @@ class Placement:
             )
         return cls(seeds, used)
 
+    @classmethod
+    def side_by_side(cls, config: Config, count: int) -> "Placement":
+        """The placement for `count` seeds of several runs. The last call may have room to spare."""
+        used = 1 if config.parallel == "none" else min(count, hosts.device_count())
+        step = config.seeds_per_call or used
+        padded = dataclasses.replace(config, seed=0, num_seeds=-(-count // step) * step)
+        return cls.choose(padded) if padded.num_seeds > 1 else cls()
+
     def checked(self) -> "Placement":
         """This placement, if it can be repeated here: a saved run must go on as it was laid out."""
-        count = jax.device_count()
+        count = hosts.device_count()
         if self.device_count > count or (hosts.count() > 1 and self.device_count != count):
             raise BdqnError(
                 f"This run's state is laid out for {self.device_count} device(s), and there are "
@@ -86,7 +94,7 @@ class Placement:
 
     def describe(self) -> str:
         """A phrase for the start of a run."""
-        kind, total = devices.describe()[0], jax.device_count()
+        kind, total = devices.describe()[0], hosts.device_count()
         where = f"{self.device_count} {kind} devices in {hosts.count()} process(es)"
         if self.shards > 1:
             return f"one data-parallel learner on {where}"

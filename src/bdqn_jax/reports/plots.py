@@ -1,134 +1,138 @@
-"""`bdqn plot`: a row of panels for each task."""
+"""`bdqn plot`: learning curves and performance profiles, and the way to the other kinds."""
 
-import functools
-import io
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter
 
-from bdqn_jax.errors import BdqnError, file_errors
-from bdqn_jax.reports import groups, statistics
+from bdqn_jax.errors import BdqnError
+from bdqn_jax.reports import diagnostics, figures, groups, heatmap, scores
+from bdqn_jax.reports.curves import AXES, Curve, Measure, common_end, require_choice
+from bdqn_jax.reports.figures import Lines
 from bdqn_jax.reports.groups import Group
 from bdqn_jax.results import Run
 from bdqn_jax.runs import files
 
 POINTS = 200
-COLUMNS = 3
-
-Panel = Callable[[Axes], None]
 
 
-class NotebookFigure(Figure):
-    """A figure that a notebook shows without pyplot, whose global state we leave alone."""
-
-    def _repr_png_(self) -> bytes:
-        image = io.BytesIO()
-        self.savefig(image, format="png")
-        return image.getvalue()
-
-
-def draw(runs: Sequence[Run], output: files.PathLike | None) -> Figure:
-    """Curves with 95% intervals over seeds, the heads' values and spread, and Deep Sea visits."""
+def draw(
+    runs: Sequence[Run],
+    output: files.PathLike | None,
+    *,
+    kind: str = "curves",
+    metric: str = "return",
+    source: str | None = None,
+    x: str = "steps",
+    smoothing: int | None = None,
+    by: str = "final",
+    threshold: float | None = None,
+) -> Figure:
+    """The figure, which is saved if `output` is given."""
+    require_choice("kind", kind, ("curves", "diagnostics", "heatmap", "profile"))
+    require_choice("x", x, AXES)
     pooled = groups.pooled(runs)
-    labels = list(dict.fromkeys(group.label for group in pooled))
-    colours = {label: f"C{number}" for number, label in enumerate(labels)}
-    rows: list[list[Panel]] = []
-    for task in dict.fromkeys(group.task for group in pooled):
-        rivals = [group for group in pooled if group.task == task]
-        panels = _returns, _values, _spread
-        rows.append([functools.partial(panel, rivals, colours) for panel in panels])
-        maps: list[Panel] = [functools.partial(_visits, g) for g in rivals if _is_deep_sea(g)]
-        rows += [maps[start : start + COLUMNS] for start in range(0, len(maps), COLUMNS)]
-
-    # Labels are users' text: a dollar sign in one is no formula.
-    with mpl.rc_context(
-        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    ):
-        figure = NotebookFigure(figsize=(4.4 * COLUMNS, 3.5 * len(rows)), layout="constrained")
-        for row, panels_in_row in enumerate(rows):
-            for column, panel in enumerate(panels_in_row):
-                panel(figure.add_subplot(len(rows), COLUMNS, row * COLUMNS + column + 1))
-    if output is not None:
-        _save(figure, output)
+    measure = Measure.chosen(groups.runs_of(pooled), metric, source, smoothing)
+    scoring = scores.Scoring.chosen(measure, by, threshold)
+    if x != "steps" if kind in ("heatmap", "profile") else by != "final":
+        raise BdqnError("x is for curves and diagnostics, and by is for a heatmap or a profile.")
+    with mpl.rc_context(figures.STYLE):
+        if kind == "heatmap":
+            figure = heatmap.draw(runs, pooled, scoring)
+        elif kind == "profile":
+            figure = _profile(pooled, scoring)
+        else:
+            figure = _curves(pooled, measure, x, with_diagnostics=kind == "diagnostics")
+        if failed := sum(bool(run.failure) for run in runs):
+            figure.suptitle(
+                f"Left out: {failed} failed run{'s' * (failed > 1)}", fontsize=9, x=1, ha="right"
+            )
+        if output is not None:
+            figures.save(figure, output)
     return figure
 
 
-def _save(figure: Figure, output: files.PathLike) -> None:
-    path = files.local_path(output)
-    kind = path.suffix[1:].lower()
-    if kind not in figure.canvas.get_supported_filetypes():
-        raise BdqnError(f"Cannot write a figure named {path.name}. End it in .png, .pdf or .svg.")
-    with file_errors(f"write {path}"), files.replacing(path) as file:
-        figure.savefig(file, format=kind, dpi=120)
+def _curves(pooled: list[Group], measure: Measure, x: str, with_diagnostics: bool) -> Figure:
+    curves = {(group.task, group.label): group.curves(measure) for group in pooled}
+    if not any(len(curve.values) for own in curves.values() for curve in own):
+        raise BdqnError(
+            f"No run has any {measure.source} {measure.metric} yet. Train for longer, or choose "
+            "another source."
+        )
+    lines, tasks = (
+        Lines([*dict.fromkeys(g.label for g in pooled)], _ranked(curves)),
+        groups.by_task(pooled),
+    )
+
+    def panel(task: str, axes: Axes) -> None:
+        everyone = [curve for group in tasks[task] for curve in curves[task, group.label]]
+        furthest = max(curve.end(x) for curve in everyone)
+        for group in tasks[task]:
+            own = curves[task, group.label]
+            end = furthest if all(curve.is_stopped for curve in own) else common_end(own, x)
+            points = _points(own, x, end)
+            lines.draw(axes, group.label, points, np.array([curve.at(x, points) for curve in own]))
+        figures.title(axes, task)
+        axes.set(xlabel=AXES[x], ylabel=measure.description.replace(", ", ",\n"), xlim=0)
+        axes.xaxis.set_major_formatter(EngFormatter(sep="") if x != "seconds" else "{x:g}")
+
+    if with_diagnostics:
+        figure = diagnostics.draw(tasks, lines, panel)
+    else:
+        figure, panels = figures.panels(len(tasks))
+        for task, axes in zip(tasks, panels, strict=True):
+            panel(task, axes)
+    lines.add_legend(figure, _seeds([len(own) for own in curves.values()], "Means of"))
+    return figure
 
 
-def _returns(rivals: list[Group], colours: dict[str, str], axes: Axes) -> None:
-    lines = []
-    for group in rivals:
-        steps = np.linspace(0, group.last_step, POINTS)
-        lines.append(_band(axes, steps, group.scores(steps), colours[group.label]))
-    seeds = [sum(run.config.num_seeds for run in group.runs) for group in rivals]
-    names = [f"{g.label} ({n} seed{'s' * (n > 1)})" for g, n in zip(rivals, seeds, strict=True)]
-    axes.legend(lines, names, frameon=False)
-    _label(axes, rivals[0].task, f"return, mean of {groups.WINDOW} episodes")
+def _points(curves: list[Curve], x: str, end: float) -> np.ndarray:
+    """Where the values lie, if they are few, so that a line joins them; otherwise evenly spread."""
+    if sum(len(curve.values) for curve in curves) <= POINTS * len(curves):
+        own = np.unique(np.concatenate([[end], *(curve.positions(x) for curve in curves)]))
+        if len(own) <= POINTS:
+            return own[own <= end]
+    return np.linspace(0, end, POINTS)
 
 
-def _values(rivals: list[Group], colours: dict[str, str], axes: Axes) -> None:
-    for group in rivals:
-        values = group.runs[0].values
-        values = values[values["seed"] == group.runs[0].config.seed]
-        for head in np.unique(values["head"]):
-            own = values[values["head"] == head]
-            axes.plot(own["step"], own["value"], color=colours[group.label], lw=0.7, alpha=0.7)
-    _label(axes, "Each head's value (first seed)", "mean Q of a replay batch")
+def _ranked(curves: dict[tuple[str, str], list[Curve]]) -> list[str]:
+    """The labels by the mean of their last values, from the highest."""
+    last: dict[str, list[float]] = {label: [] for _, label in curves}
+    for (_, label), own in curves.items():
+        last[label] += [curve.at("steps", [np.inf])[0] for curve in own if len(curve.values)]
+    return sorted(last, key=lambda label: -np.mean(last[label] or -np.inf))
 
 
-def _spread(rivals: list[Group], colours: dict[str, str], axes: Axes) -> None:
-    for group in rivals:
-        steps = np.linspace(0, group.last_step, POINTS)
-        curves = []
-        for run in group.runs:
-            for seed in run.config.seeds:
-                own = run.values[run.values["seed"] == seed]
-                if len(own):
-                    at, which = np.unique(own["step"], return_inverse=True)
-                    spread = np.sqrt(np.bincount(which, own["deviation"] ** 2) / np.bincount(which))
-                    curves.append(np.interp(steps, at, spread, left=np.nan))
-        if curves:
-            _band(axes, steps, np.array(curves), colours[group.label])
-    _label(axes, "Spread of the heads", "standard deviation of Q across heads")
+def _profile(pooled: list[Group], scoring: scores.Scoring) -> Figure:
+    """The share of seeds above each normalised score, with tasks weighed alike."""
+    tasks = scoring.of(pooled)
+    if not (by_label := scores.normalised(tasks)):
+        why = next(iter(scores.shared(tasks).items()), None)
+        cause = f"{why[0]} {why[1].scale}" if why else "no task was run by every label"
+        raise BdqnError(f"There is no profile to draw: {cause}. Plot the curves.")
+    everyone = np.concatenate([x for own in by_label.values() for x in own])
+    levels = np.linspace(min(0, everyone.min()), max(1, everyone.max()), POINTS)
+    ranked = sorted(by_label, key=lambda label: -np.concatenate(by_label[label]).mean())
+    (figure, (axes,)), lines = figures.panels(1), Lines([*by_label], ranked)
+
+    def share(*each: np.ndarray, axis: int) -> Any:
+        return np.mean([task.mean(axis=axis) for task in each], axis=0)
+
+    for label, own in by_label.items():
+        lines.draw(axes, label, levels, *(x[:, None] >= levels for x in own), statistic=share)
+    figures.title(axes, f"Profile over {len(own)} task{'s' * (len(own) > 1)}")
+    axes.set(xlabel=f"normalised score\n({scoring.description})", ylim=(0, 1.02))
+    axes.set_ylabel("share of seeds with that score or more")
+    lines.add_legend(
+        figure, _seeds([len(x) for each in by_label.values() for x in each], "Each task has")
+    )
+    return figure
 
 
-def _is_deep_sea(group: Group) -> bool:
-    config = group.runs[0].config
-    return config.env.startswith("DeepSea-") and all(run.visits for run in group.runs)
-
-
-def _visits(group: Group, axes: Axes) -> None:
-    counts = np.mean([each for run in group.runs for each in run.visits.values()], axis=0)
-    grid = counts.reshape(math.isqrt(len(counts)), -1)
-    image = axes.imshow(np.ma.masked_equal(grid, 0), norm=LogNorm())
-    axes.figure.colorbar(image, ax=axes, label="visits per seed", format="%g")
-    axes.set(title=f"Cells visited: {group.label}", xlabel="column", ylabel="row")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(5, integer=True))
-
-
-def _band(axes: Axes, steps: np.ndarray, curves: np.ndarray, colour: str) -> mpl.lines.Line2D:
-    known = np.isfinite(curves).all(axis=0)
-    if not known.any():
-        return axes.plot([], [], color=colour)[0]
-    mean, low, high = statistics.interval(curves[:, known])
-    axes.fill_between(steps[known], low, high, color=colour, alpha=0.2, lw=0)
-    return axes.plot(steps[known], mean, color=colour)[0]
-
-
-def _label(axes: Axes, title: str, quantity: str) -> None:
-    axes.set(title=title, xlabel="environment steps", ylabel=quantity)
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+def _seeds(counts: list[int], opening: str) -> str:
+    number = " to ".join(map(str, dict.fromkeys((min(counts), max(counts)))))
+    return f"{opening} {number} seeds" if max(counts) > 1 else "One seed each"

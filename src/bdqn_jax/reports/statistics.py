@@ -7,6 +7,7 @@ import numpy as np
 import scipy.stats
 
 RESAMPLES = 2_000
+BATCH_VALUES = 2**21
 
 
 class Estimate(NamedTuple):
@@ -45,7 +46,7 @@ def interval(
         [samples[number] for number in varied],
         resampled,
         n_resamples=RESAMPLES,
-        batch=100,
+        batch=max(1, BATCH_VALUES // sum(sample.size for sample in samples)),
         vectorized=True,
         axis=-1,
         confidence_level=confidence,
@@ -65,7 +66,12 @@ def improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> Est
 
     def chance(*samples: np.ndarray, axis: int) -> Any:
         pairs = zip(samples[: len(ours)], samples[len(ours) :], strict=True)
-        signs = [np.sign(x[..., :, None] - y[..., None, :]).mean(axis=(-2, -1)) for x, y in pairs]
-        return (np.mean(signs, axis=0) + 1) / 2
+        return np.mean([_beats(x, y) for x, y in pairs], axis=0)
 
     return interval(*ours, *theirs, statistic=chance)
+
+
+def _beats(x: np.ndarray, y: np.ndarray) -> Any:
+    """Mann and Whitney's U, as a share of all pairs."""
+    ranks, count = scipy.stats.rankdata(np.concatenate([x, y], axis=-1), axis=-1), x.shape[-1]
+    return (ranks[..., :count].mean(axis=-1) - (count + 1) / 2) / y.shape[-1]

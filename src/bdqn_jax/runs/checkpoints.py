@@ -4,10 +4,11 @@ That record is written last, and has every other file's checksum. No folder is e
 which a mounted bucket may not allow.
 """
 
+import io
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bdqn_jax.errors import BdqnError, file_errors
 from bdqn_jax.parallel import hosts
@@ -19,6 +20,24 @@ KEPT = 2
 RECORD = "checkpoint.json"
 
 Record = dict[str, Any]
+
+
+class Packed(NamedTuple):
+    """A state as a checkpoint's file holds it, in memory."""
+
+    data: bytes
+    shapes: dict[str, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, state: Tree) -> "Packed":
+        """Compress a state, all of which this process must hold."""
+        states.pack(file := io.BytesIO(), named := schema.flatten(state))
+        return cls(file.getvalue(), {name: array.shape for name, array in named.items()})
+
+    def unpacked(self, shapes: Tree) -> Tree:
+        """The state, with the shardings of `shapes`."""
+        _require_shapes(like := schema.flatten(shapes), self.shapes)
+        return schema.unflatten(shapes, states.read([io.BytesIO(self.data)], like))
 
 
 class Checkpoints:
@@ -42,16 +61,23 @@ class Checkpoints:
             except files.DamagedError:
                 continue
 
-    def save(self, step: int, state: Tree, fill: Callable[[Path], Record]) -> None:
+    def save(self, step: int, state: Tree | Packed, fill: Callable[[Path], Record]) -> None:
         """Add a checkpoint, then drop the oldest. `fill` writes more files and gives a record."""
-        path, named = self.root / str(step), schema.flatten(state)
+        path, is_packed = self.root / str(step), isinstance(state, Packed)
+        named = {} if is_packed else schema.flatten(state)
+        shapes = state.shapes if is_packed else {name: x.shape for name, x in named.items()}
 
         def write_state(process: int) -> tuple[str, str]:
-            states.write(file := path / f"state-{process}.zip", named)
+            file = path / f"state-{process}.zip"
+            if is_packed:
+                with files.replacing(file) as opened:
+                    opened.write(state.data)
+            else:
+                states.write(file, named)
             return file.name, files.checksum(file)
 
         def complete(checksums: dict[str, str]) -> None:
-            record = fill(path) | {"shapes": {name: x.shape for name, x in named.items()}}
+            record = fill(path) | {"shapes": shapes}
             for file in path.rglob("*.npz"):
                 checksums[file.relative_to(path).as_posix()] = files.checksum(file)
             files.write_json(path / RECORD, record | {"files": checksums})
@@ -114,13 +140,17 @@ def restore(path: Path, record: Record, shapes: Tree, numbers: dict[str, float])
     like = schema.flatten(shapes)
     old = migrations.state(path, record, like, numbers) if record["format"] == 1 else None
     found = record["shapes"] if old is None else {name: x.shape for name, x in old.items()}
+    _require_shapes(like, found)
+    if old is None:
+        with hosts.together(), file_errors(f"read {path}"):
+            return schema.unflatten(shapes, states.read(sorted(path.glob("state-*.zip")), like))
+    return schema.unflatten(shapes, {name: broadcast(old.pop(name), like[name]) for name in like})
+
+
+def _require_shapes(like: dict[str, Any], found: dict[str, Any]) -> None:
     wanted = {name: array.shape for name, array in like.items()}
     if difference := arrays.mismatch(wanted, {k: tuple(v) for k, v in found.items()}):
         raise BdqnError(
             f"The checkpoint does not fit this run: {difference}. "
             "Pass the same environment and Python objects as before."
         )
-    if old is None:
-        with hosts.together():
-            return schema.unflatten(shapes, states.read(sorted(path.glob("state-*.zip")), like))
-    return schema.unflatten(shapes, {name: broadcast(old.pop(name), like[name]) for name in like})

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bdqn_jax.errors import BdqnError, file_errors
-from bdqn_jax.runs import arrays, files, lock, migrations, schema, settings
+from bdqn_jax.runs import arrays, files, lock, migrations, schema, settings, sweeps
 from bdqn_jax.runs.checkpoints import Checkpoints
 from bdqn_jax.settings.recipe import Recipe
 
@@ -55,6 +55,8 @@ class Directory:
         None for a run from format 1 that never saved, of which only config.toml tells.
         """
         if not self.holds_run:
+            if sweeps.holds_sweep(self.path):
+                raise BdqnError(f"{self.path} holds a sweep. Give the folder of one of its cells.")
             raise BdqnError(f"{self.path} holds no run. Give the folder that bdqn train wrote.")
         data = self._read(RECIPE, "recipe")
         editable = INCIDENTAL if data and data.get("format") else (*INCIDENTAL, "total_timesteps")
@@ -80,6 +82,10 @@ class Directory:
             (self.path / SETTINGS).unlink(missing_ok=True)
         files.write_json(self.path / RECIPE, schema.encode_recipe(recipe))
         settings.write(self.path / SETTINGS, recipe.config)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        """Write what the run has come to."""
+        files.write_json(self.path / SUMMARY, summary)
 
     @contextlib.contextmanager
     def locked(self, resume: bool) -> Iterator[None]:

@@ -11,6 +11,10 @@ from bdqn_jax.errors import BdqnError, file_errors
 from bdqn_jax.runs import files, tables, tensorboard
 
 PROBES = "probes.jsonl"
+_HEADERS = {
+    tables.file_name(name): tables.to_csv(np.zeros(0, dtype), header=True)
+    for name, dtype in tables.DTYPES.items()
+}
 
 Digests = dict[str, list[Any]]
 """For each log: its number of rows, and their checksum if there is one."""
@@ -77,10 +81,11 @@ class Logs:
         """TensorBoard gets new files, because an open one follows only those that grow."""
         self._folder = folder
         self.digests = digests(kept, {})
-        for name, text in _texts(kept, header=True).items():
-            if text or (folder / name).exists():
+        required = [tables.file_name(name) for name in {*tables.DTYPES} - {*tables.OPTIONAL}]
+        for name, text in _texts(kept).items():
+            if text or name in required or (folder / name).exists():
                 with files.replacing(folder / name) as file:
-                    file.write(text)
+                    file.write(_HEADERS.get(name, b"") + text)
         older = (path.suffix[1:] for path in folder.glob("tensorboard/*/events.out.tfevents.*"))
         self._number = 1 + max((int(each) for each in older if each.isdigit()), default=0)
         for seed in seeds:
@@ -88,9 +93,10 @@ class Logs:
 
     def add(self, rows: Rows) -> None:
         """Append some rows."""
-        for name, text in _texts(rows, header=False).items():
+        for name, text in _texts(rows).items():
             if text:
-                self._append(self._folder / name, text)
+                header = b"" if (self._folder / name).exists() else _HEADERS.get(name, b"")
+                self._append(self._folder / name, header + text)
         self.digests = digests(rows, self.digests)
 
     def add_events(self, seed: int, events: bytes) -> None:
@@ -102,7 +108,7 @@ class Logs:
 
     def sync(self) -> None:
         """Put the rows on disk, before anything vouches for them."""
-        for path in (self._folder / name for name in _texts(Rows.none(), header=False)):
+        for path in (self._folder / name for name in (*_HEADERS, PROBES)):
             if path.exists():
                 with file_errors(f"write {path}"), path.open("ab") as file:
                     os.fsync(file.fileno())
@@ -121,6 +127,6 @@ def digests(rows: Rows, earlier: Digests) -> Digests:
     return new
 
 
-def _texts(rows: Rows, header: bool) -> dict[str, bytes]:
-    texts = {tables.file_name(k): tables.to_csv(v, header) for k, v in rows.tables.items()}
+def _texts(rows: Rows) -> dict[str, bytes]:
+    texts = {tables.file_name(k): tables.to_csv(v) for k, v in rows.tables.items()}
     return texts | {PROBES: b"".join(json.dumps(probe).encode() + b"\n" for probe in rows.probes)}

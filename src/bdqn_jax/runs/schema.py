@@ -42,6 +42,7 @@ NAMES: dict[type, str] = {
         single_copy terminal_on_life_loss full_action_space noop_max fire_on_reset
         preset label total_timesteps seed num_seeds time_limit stop_when_solved parallel
         seeds_per_call checkpoint_every log_every python_objects
+        init_from dataset offline conservatism
         eval_every eval_episodes eval_per_head eval_acting eval_epsilon eval_max_steps
         algorithm explorer planned_share novelty_share novelty_gamma count_elements cell_rate
         num_heads mask mask_prob prior_scale standardize_priors acting ucb_lambda optimism
@@ -88,6 +89,8 @@ NAMES: dict[type, str] = {
     Observation: "obs legal",
 }
 """What each record's fields are called in a file, in the order of the fields."""
+_COLD_START = {"init_from": "", "dataset": "", "offline": False, "conservatism": 0.0}
+"""What a recipe that does not name these settings means."""
 
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
@@ -124,6 +127,7 @@ def encode_recipe(recipe: Recipe) -> dict[str, Any]:
     return {
         "settings": encode(recipe.config) | {"env_args": arguments.encode(recipe.config.env_args)},
         "given": recipe.given,
+        "origin": recipe.origin,
         "observation": _encode_space(recipe.spaces.observation),
         "actions": encode(recipe.spaces.actions),
         "masked": recipe.spaces.masked,
@@ -135,11 +139,12 @@ def decode_recipe(data: dict[str, Any]) -> Recipe:
     """The inverse of `encode_recipe`."""
     env_args = tuple(sorted(arguments.decode(data["settings"]["env_args"]).items()))
     return Recipe(
-        decode(Config, data["settings"] | {"env_args": env_args}),
+        decode(Config, _COLD_START | data["settings"] | {"env_args": env_args}),
         Spaces(
             _decode_space(data["observation"]), decode(Actions, data["actions"]), data["masked"]
         ),
         tuple(data["given"]),
+        data.get("origin", {}),
         **(format_1.KEPT if data["from_format_1"] else {}),
     )
 

@@ -7,7 +7,7 @@ import contextlib
 import math
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ import numpy as np
 import zstandard
 from jax import lax
 
-from bdqn_jax.errors import file_errors
 from bdqn_jax.runs import files
 
 PIECE_BYTES = 2**26
@@ -23,18 +22,26 @@ PIECE_BYTES = 2**26
 
 def write(path: Path, arrays: dict[str, jax.Array]) -> None:
     """Write the shards that this process holds the first copy of."""
+    with files.replacing(path) as file:
+        pack(file, arrays)
+
+
+def pack(file: IO[bytes], arrays: dict[str, jax.Array]) -> None:
+    """The same, into an open file."""
     compress = zstandard.ZstdCompressor(level=1).compress
-    with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             for shard in (each for each in array.addressable_shards if each.replica_id == 0):
                 axis, size, starts = _pieces(shard.data.shape, array.dtype)
                 for start in starts:
                     piece = _cut(shard.data, start, size, axis) if len(starts) > 1 else shard.data
                     entry = zipfile.ZipInfo(_entry(name, shard.index, start))
-                    archive.writestr(entry, compress(np.array(piece).tobytes()))
+                    archive.writestr(
+                        entry, compress(np.array(piece).reshape(-1).view(np.uint8).data)
+                    )
 
 
-def read(paths: list[Path], like: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+def read(paths: list[Any], like: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
     """The arrays in all processes' files, with the shapes and shardings of `like`."""
     decompress = zstandard.ZstdDecompressor().decompress
 
@@ -57,7 +64,7 @@ def read(paths: list[Path], like: dict[str, jax.ShapeDtypeStruct]) -> dict[str, 
         shards = [shard(name, *place) for place in places]
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
-    with contextlib.ExitStack() as stack, file_errors(f"read {paths[0].parent}"):
+    with contextlib.ExitStack() as stack:
         archives = [stack.enter_context(zipfile.ZipFile(path)) for path in paths]
         homes = {entry: archive for archive in archives for entry in archive.namelist()}
         return {name: array(name) for name in like}

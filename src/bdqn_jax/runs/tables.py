@@ -15,7 +15,11 @@ DTYPES = {
     "episodes": np.dtype([*_PLACE, ("return", "f8"), ("length", "i8"), ("head", "i8")]),
     "evaluations": np.dtype([*_PLACE, ("policy", "U16"), ("return", "f8"), ("length", "f8")]),
     "values": np.dtype([*_PLACE, ("head", "i8"), ("value", "f8"), ("deviation", "f8")]),
+    "info": np.dtype([*_PLACE, ("name", "O"), ("value", "f8")]),
+    "evaluation_info": np.dtype([*_PLACE, ("name", "O"), ("value", "f8")]),
 }
+OPTIONAL = ("info", "evaluation_info")
+"""The tables that have a file only once they have a row."""
 
 
 class Table:
@@ -58,17 +62,23 @@ def file_name(table: str) -> str:
 
 def checksum(rows: np.ndarray, earlier: int = 0) -> int:
     """A running CRC of rows. It takes floats as float32, so a spreadsheet may drop some digits."""
-    coarse = np.zeros(len(rows), [(x[0], x[1].replace("f8", "f4")) for x in rows.dtype.descr])
+    kinds = [(x[0], x[1].replace("f8", "f4").replace("|O", "<u4")) for x in rows.dtype.descr]
+    coarse = np.zeros(len(rows), kinds)
     with np.errstate(over="ignore"):
         for name in rows.dtype.names or ():
+            column = rows[name]
+            if column.dtype.kind == "O":
+                column = np.array([zlib.crc32(text.encode()) for text in column], np.uint32)
             # A sum of float32s often lies just between two. Times pi, it does not.
-            coarse[name] = rows[name] * np.pi if rows[name].dtype.kind == "f" else rows[name]
+            coarse[name] = column * np.pi if column.dtype.kind == "f" else column
     return zlib.crc32(coarse.tobytes(), earlier)
 
 
 def read(folder: Path, table: str, expected: int) -> np.ndarray:
     """A table's rows. A live or killed run may have left half a line, after those `expected`."""
     path, dtype = folder / file_name(table), DTYPES[table]
+    if table in OPTIONAL and not (expected or path.exists()):
+        return np.zeros(0, dtype)
     with file_errors(f"read {path}"):
         text = path.read_text(encoding="utf-8-sig", errors="replace")
     header, *lines = [line for line in text.split("\n") if line.strip(", \t")] or [""]

@@ -19,7 +19,7 @@ from bdqn_jax.core.explorer import Explorer
 from bdqn_jax.core.exploring import Exploring
 from bdqn_jax.core.faults import Fault
 from bdqn_jax.core.learner import Learner
-from bdqn_jax.core.objectives import Objective
+from bdqn_jax.core.objectives import Conservative, Objective
 from bdqn_jax.core.planner import BLOCK, Planner
 from bdqn_jax.core.priors import Prior
 from bdqn_jax.core.rewards import Rewards
@@ -45,8 +45,18 @@ NUMBERS = (
 SWITCHES = (
     *(("prior_scale",), ("input_rate",), ("max_grad_norm",), ("repeat_penalty",)),
     *(("reward_noise", "relative_noise"), ("epsilon_start", "epsilon_end"), ("averaging",)),
+    ("conservatism",),
 )
 """These too, unless all of a group are 0. The agent then lacks their feature."""
+SCHEDULE = (
+    *("total_timesteps", "steps_per_update", "learning_starts", "time_limit"),
+    *("eval_every", "log_every", "checkpoint_every"),
+)
+"""The settings that say what happens at each tick."""
+_OUTSIDE_PROGRAMS = (
+    *("preset", "algorithm", "label", "seed", "num_seeds", "init_from", "dataset"),
+    *("stop_when_solved", "epsilon_steps", *SCHEDULE),
+)
 RND_FEATURES = 64
 MAX_CELLS, MAX_CELL_ACTIONS = 2**16, 2**19
 
@@ -56,6 +66,12 @@ def numbers(config: Config) -> Numbers:
     used = [name for each in SWITCHES if any(getattr(config, k) for k in each) for name in each]
     names = [*NUMBERS, *used, *["epsilon_steps"] * ("epsilon_end" in used)]
     return {k: getattr(config, k) for k in names if not effects.lacking(k, vars(config), {})}
+
+
+def structure(recipe: Recipe) -> str:
+    """A text that recipes share if the same compiled programs serve them."""
+    free = dict.fromkeys(_OUTSIDE_PROGRAMS) | dict.fromkeys(numbers(recipe.config), "data")
+    return repr((vars(recipe.config) | free, recipe.spaces, recipe.replaces_time_limit))
 
 
 def fatal_faults(parts: Parts) -> int:
@@ -125,10 +141,13 @@ class Builder:
             "plain": losses.plain,
             "optimistic": partial(losses.optimistic, **self._hope),
         }
+        objective = parts.objective or Objective()
+        if config.conservatism:
+            objective = Conservative(objective, self.values.conservatism)
         return Learner(
             q,
             optimizer=self._optimizer(q.network),
-            objective=parts.objective or Objective(),
+            objective=objective,
             loss=parts.loss or losses.LOSSES[config.loss],
             target_rule=parts.target_rule or rules[config.target_rule],
             gamma=self.values.gamma,

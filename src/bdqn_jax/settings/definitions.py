@@ -14,6 +14,8 @@ from bdqn_jax.settings.arguments import Arguments
 STEPS = "environment steps per seed"
 MAX_SEED = 2**32 - 1
 MAX_SIZE = 2**30
+TASK = ("env", "env_args", "max_episode_steps", "sticky_actions", "full_action_space")
+"""The settings that make one task another."""
 
 
 def _setting(default: Any, text: str, unit: str = "", **limits: float) -> Any:
@@ -31,7 +33,7 @@ def _fraction(default: float, text: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The resolved settings of a run. `presets.resolve` builds one from what users type."""
+    """The resolved settings of a run. `resolve_config` builds one from what users type."""
 
     # Environment
     env: str = _setting("", "A built-in task, an envpool id or a gymnasium id.")
@@ -87,6 +89,18 @@ class Config:
     )
     python_objects: tuple[str, ...] = _setting(
         (), "Recorded: the arguments that were Python objects, and must be passed again."
+    )
+
+    # Warm starts
+    init_from: str = _setting(
+        "", "A run directory or a policy file, whose weights and agent's settings to start from."
+    )
+    dataset: str = _setting("", "Logged transitions to fill replay: an .npz file, or minari:ID.")
+    offline: bool = _setting(
+        False, "Learn from the dataset alone. Steps then only count time, and none is taken."
+    )
+    conservatism: float = _setting(
+        0.0, "Weight of a loss that lowers the values of actions that replay lacks.", at_least=0
     )
 
     # Evaluation
@@ -273,6 +287,14 @@ class Config:
                 "Only one copy of this environment can be open (single_copy). "
                 "Set num_envs and num_seeds to 1."
             )
+        if self.offline and not self.dataset:
+            raise BdqnError("Offline training has nothing to learn from. Give a dataset.")
+        hopes = self.explorer or "optimistic" in (self.acting, self.target_rule)
+        if self.offline and (hopes or self.bonus != "none" or "bonus" in self.python_objects):
+            raise BdqnError(
+                "Offline, nothing can correct a bonus, optimism or the explorer. Leave them out, "
+                "or choose the algorithm bootstrapped or double-dqn."
+            )
         if self.torso == "mlp" and not self.torso_sizes:
             raise BdqnError("The mlp torso has no layers. Set torso_sizes, or use torso none.")
 
@@ -288,6 +310,25 @@ class Config:
 
 
 SETTINGS = {field.name: field for field in dataclasses.fields(Config)}
+_FIRST_OF_GROUP = {
+    "env": "Environment",
+    "preset": "Run",
+    "init_from": "Warm starts",
+    "eval_every": "Evaluation",
+    "algorithm": "Exploration",
+    "torso": "Network",
+    "gamma": "Learning",
+}
+
+
+def groups() -> dict[str, list[str]]:
+    """The settings' names, by topic."""
+    grouped: dict[str, list[str]] = {}
+    for name in SETTINGS:
+        if name in _FIRST_OF_GROUP:
+            current = grouped.setdefault(_FIRST_OF_GROUP[name], [])
+        current.append(name)
+    return grouped
 
 
 def choices(name: str) -> tuple[str, ...]:

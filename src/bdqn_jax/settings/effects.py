@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from bdqn_jax.errors import BdqnError
+from bdqn_jax.errors import NoEffectError
 from bdqn_jax.settings import resolution
+from bdqn_jax.settings.definitions import Config
 from bdqn_jax.settings.presets import Settings
 
 Condition = Callable[[Any], Any]
@@ -81,6 +82,12 @@ def lacking(name: str, settings: Settings, facts: Settings) -> str:
     return next(unmet, "")
 
 
+def applying(config: Config) -> Settings:
+    """A run's settings, without those that its others leave with no effect."""
+    facts = {"is_atari": True, "has_bytes": True}
+    return {k: v for k, v in vars(config).items() if not lacking(k, vars(config), facts)}
+
+
 def require(layers: Sequence[Settings], advice: Settings, facts: Settings) -> None:
     """Refuse a value that differs from what the run would have had, and that changes nothing.
 
@@ -96,7 +103,8 @@ def require(layers: Sequence[Settings], advice: Settings, facts: Settings) -> No
                 continue
             others = [{k: v for k, v in each.items() if k != name} for each in layers]
             if all(value != resolution.expand(others[:n], advice)[name] for n in (count, None)):
-                raise BdqnError(
+                raise NoEffectError(
                     f"{name} = {value!r} would have no effect: it applies only if {need}. "
-                    "Change that too, or leave it out."
+                    "Change that too, or leave it out.",
+                    name,
                 )

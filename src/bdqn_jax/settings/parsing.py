@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bdqn_jax.errors import BdqnError, suggestion
-from bdqn_jax.settings import arguments
+from bdqn_jax.settings import aliases, arguments
 from bdqn_jax.settings.definitions import SETTINGS, choices
 
 _LIMITS = {
@@ -25,7 +25,8 @@ def parse(settings: Mapping[str, Any]) -> dict[str, Any]:
     for typed, value in settings.items():
         name = typed.replace("-", "_")
         if name not in SETTINGS:
-            raise BdqnError(f"There is no setting {typed!r}.{suggestion(name, SETTINGS)}")
+            hint = aliases.pointer(name) or suggestion(name, SETTINGS)
+            raise BdqnError(f"There is no setting {typed!r}.{hint}")
         if name in parsed:
             raise BdqnError(f"{name} is given twice, in two spellings. Remove one.")
         try:

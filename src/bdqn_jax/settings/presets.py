@@ -24,6 +24,22 @@ ALGORITHMS: dict[str, Settings] = {
     "ez-greedy": _DOUBLE_DQN | {"dithering": "ez-greedy"},
 }
 
+OFFLINE: Settings = {
+    "algorithm": "bootstrapped",
+    "total_timesteps": 50_000,
+    "steps_per_update": 1.0,
+    "learning_starts": 0,
+    "eval_every": 5_000,
+    "conservatism": 1.0,
+    "dueling": False,
+    "normalize_rewards": True,
+    "n_step": 1,
+    "epsilon_start": 0.0,
+    "epsilon_end": 0.0,
+}
+"""What `offline` changes of the default agent's preset. Longer returns would be the logger's, and
+in dueling heads an action that the data lacks keeps its first value."""
+
 _EXPLORER: Settings = {
     "num_envs": 16,
     "torso_sizes": (128, 64),
@@ -179,3 +195,11 @@ PRESETS: dict[str, Settings] = {
         "epsilon_steps": 1_000_000,
     },
 }
+
+_BY_ENVIRONMENT = ("backend", "preset", "single_copy", "log_every", "importance_steps", "offline")
+
+
+def is_fixed(name: str) -> bool:
+    """Whether every run that is not given this setting has its default."""
+    named = (*ALGORITHMS.values(), *PRESETS.values(), OFFLINE)
+    return name not in _BY_ENVIRONMENT and not any(name in each for each in named)

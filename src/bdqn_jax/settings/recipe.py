@@ -31,6 +31,8 @@ class Recipe:
     spaces: Spaces
     given: tuple[str, ...] = ()
     """The settings that the user spelled out."""
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    """What the run started from, and its place in a sweep's grid, as plain data."""
     standardize: priors.Standardize = priors.standardize
     replaces_time_limit: bool = True
     """Whether `max_episode_steps` can lengthen episodes. Only a migration changes these two."""

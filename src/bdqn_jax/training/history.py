@@ -19,8 +19,10 @@ RECENT = 20
 class History:
     """A seed so far. A `stop` rule is given this, and should only read it."""
 
-    def __init__(self, seed: int, recipe: Recipe, jax_env: JaxEnv | None) -> None:
-        self.seed, self._recipe, self._jax_env = seed, recipe, jax_env
+    def __init__(self, seed: int, recipe: Recipe, jax_env: JaxEnv | None, slot: int = 0) -> None:
+        self.seed, self.recipe, self.config, self._jax_env = seed, recipe, recipe.config, jax_env
+        self.slot = slot
+        """Its place among all the seeds that train together."""
         self.step = 0
         self.evaluated_at = 0
         """The step of the latest evaluation."""
@@ -63,6 +65,11 @@ class History:
         return float(self.episodes["return"][-RECENT:].mean()) if len(self.episodes) else None
 
     @property
+    def recent_length(self) -> float | None:
+        """The mean length of those episodes."""
+        return float(self.episodes["length"][-RECENT:].mean()) if len(self.episodes) else None
+
+    @property
     def solved_at(self) -> int | None:
         """The episode at which a built-in task's criterion was met."""
         task = self._jax_env
@@ -96,14 +103,25 @@ class History:
         rows["step"] = self.step + (ended.nonzero()[0] + 1) * envs
         rows["return"], rows["length"] = returns[episode[ended]], lengths[episode[ended]]
         self.tables["episodes"].extend(rows)
+        if trace.info:
+            self._add_info(rows, {name: trace.info[name][ended] for name in sorted(trace.info)})
         if self.first_reward_at is None and (paid := (trace.reward > 0).any(axis=1)).any():
             self.first_reward_at = self.step + (int(paid.argmax()) + 1) * envs
         self.step += ticks * envs
         if trace.obs is not None:
-            space = self._recipe.spaces.observation
+            space = self.recipe.spaces.observation
             if self.visits is None:
                 self.visits = np.zeros(space.sizes[0], np.int64)
             np.add.at(self.visits, np.clip(trace.obs - space.starts[0], 0, space.sizes[0] - 1), 1)
+
+    def _add_info(self, episodes: np.ndarray, columns: dict[str, np.ndarray]) -> None:
+        values = np.stack([*columns.values()], axis=1)
+        episode, name = np.isfinite(values).nonzero()
+        rows = np.zeros(len(episode), tables.DTYPES["info"])
+        for column in ("seed", "episode", "step"):
+            rows[column] = episodes[column][episode]
+        rows["name"], rows["value"] = np.array([*columns], object)[name], values[episode, name]
+        self.tables["info"].extend(rows)
 
     def add_values(self, q_taken: np.ndarray) -> None:
         """Take in a batch's values [B, K]: each head's mean, and its distance from the others."""
@@ -111,15 +129,17 @@ class History:
         pairs = enumerate(zip(q_taken.mean(axis=0), deviation, strict=True))
         self.tables["values"].extend([(*self._place, head, *pair) for head, pair in pairs])
 
-    def add_evaluation(self, scores: dict[str, Scores]) -> float:
-        """Take in an evaluation of the last policy, and give the vote's mean return."""
+    def add_evaluation(self, scores: dict[str, Scores]) -> dict[str, float]:
+        """Take in an evaluation of the last policy, and give the vote's metrics."""
         means = {
             name: (s.returns.mean(dtype=float), s.lengths.mean()) for name, s in scores.items()
         }
         self.tables["evaluations"].extend([(*self._place, k, *mean) for k, mean in means.items()])
         if (score := float(means["vote"][0])) >= self._best_return:
             self._best_return, self.policies["best"] = score, self.policies["last"]
-        return score
+        info = scores["vote"].mean_info()
+        self.tables["evaluation_info"].extend([(*self._place, *pair) for pair in info.items()])
+        return {"eval/episodic_return": score} | {f"eval/info/{k}": v for k, v in info.items()}
 
     def add_probe(self, value: Any) -> None:
         """Take in a probe's value."""
@@ -128,8 +148,8 @@ class History:
 
     def drop_running(self) -> None:
         """Forget the unfinished episodes, whose environments are gone."""
-        self._running_returns = np.zeros(self._recipe.config.num_envs)
-        self._running_lengths = np.zeros(self._recipe.config.num_envs, int)
+        self._running_returns = np.zeros(self.config.num_envs)
+        self._running_lengths = np.zeros(self.config.num_envs, int)
 
     def take_new(self) -> Rows:
         """The rows that were added since the last call."""

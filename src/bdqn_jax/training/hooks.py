@@ -21,6 +21,8 @@ class Report(NamedTuple):
     """Under TensorBoard's tags."""
     episodes: np.ndarray
     """The rows of episodes.csv since the last report."""
+    label: str
+    """The run's, which tells a sweep's cells apart."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,9 +25,16 @@ def size(shapes: Tree, per_device: bool = False) -> int:
     )
 
 
-def require(loop: Loop, programs: dict[str, Any], threads: int = 1) -> None:
-    """Check that all seeds fit, with the scratch space of the programs compiled so far."""
-    calls = loop.config.num_seeds // loop.placement.seeds
+def seeds_that_fit(loop: Loop) -> int:
+    """How many seeds' states this process's devices have room for."""
+    room = devices.memory()
+    room = _host_room() if room is None else room * jax.local_device_count()
+    return room * loop.placement.seeds // size(loop.shapes)
+
+
+def require(loop: Loop, seeds: int, programs: dict[str, Any], threads: int = 1) -> None:
+    """Check that so many seeds fit, with the scratch space of the programs compiled so far."""
+    calls = -(-seeds // loop.placement.seeds)
     scratch = max((p.memory_analysis().temp_size_in_bytes for p in programs.values()), default=0)
     needed = calls * size(loop.shapes, per_device=True) + min(calls, threads) * scratch
     replay = calls * size(loop.shapes.agent.replay, per_device=True)

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import rich.console
 import rich.progress
@@ -16,7 +15,7 @@ LINE_SECONDS = 10
 
 
 class Progress:
-    """Shows speed, return and time left."""
+    """Shows speed, return, episode length, loss and time left."""
 
     def __init__(self, shown: bool) -> None:
         self._console = rich.console.Console(
@@ -37,8 +36,9 @@ class Progress:
 
     def announce(self, config: Config, placement: str) -> None:
         """Say what is about to be trained, and where."""
+        task = f"{config.env} ({config.backend})" if config.env else config.dataset
         self.say(
-            f"{config.env} ({config.backend}): {config.algorithm}, preset {config.preset}, "
+            f"{task}: {config.algorithm}{' offline' * config.offline}, preset {config.preset}, "
             f"{config.num_seeds} seed(s), {placement}"
         )
         if config.single_copy:
@@ -54,13 +54,12 @@ class Progress:
             yield
 
     def update(
-        self, step: int, total: int, speed: float, seeds: int, score: float | None, new: Any
+        self, step: int, total: int, speed: float, seeds: int, means: dict[str, float]
     ) -> None:
-        """Report each seed's step, the `speed` of all `seeds`, and any share of `new` cells."""
+        """Report each seed's step, the `speed` of all `seeds`, and some named `means`."""
         left = datetime.timedelta(seconds=round(max(0, total - step) * seeds / speed))
-        shown = "-" if score is None else f"{score:.4g}"
-        shown += "" if new is None else f"  new {new:.1%}"
-        text = f"{step:,}/{total:,} steps  {speed:,.0f} steps/s  return {shown}  {left} left"
+        shown = "".join(f"  {k} {v:{'.1%' if k == 'new' else '.4g'}}" for k, v in means.items())
+        text = f"{step:,}/{total:,} steps  {speed:,.0f} steps/s{shown}  {left} left"
         self._bar.update(self._task, description=text, completed=step, total=total)
         if not self._live and (step >= total or time.monotonic() > self._last_line + LINE_SECONDS):
             self._last_line = time.monotonic()
