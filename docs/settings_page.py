@@ -21,7 +21,8 @@ pointer to ours.
 
 A value that the run would have anyway changes nothing. Any other takes effect, or is refused with
 what it needs: `mask_prob` needs the bernoulli mask, for one. `epsilon_steps` is accepted with a
-constant epsilon.
+constant epsilon. Unless you give `eval_every`, a short run has 5 evaluations, at least 500 steps
+apart, on any preset but those for images.
 
 This page is written by `make docs`.
 """

@@ -89,7 +89,9 @@ def test_resampling_stays_within_each_task():
 
 
 def test_unlabelled_runs_are_named_by_what_differs():
-    result = bdqn.compare([made_up([1]), made_up([2], gamma=0.5), made_up([3], algorithm="dqn")])
+    result = bdqn.compare(
+        [made_up([1]), made_up([2], gamma=0.5, label="explorer"), made_up([3], algorithm="dqn")]
+    )
     names = [row["label"] for row in result["tasks"]]
     assert names == ["explorer gamma=0.99", "explorer gamma=0.5", "dqn"]
 
@@ -106,7 +108,8 @@ def test_a_score_that_cannot_be_normalised_says_so(others):
     ("options", "column", "expected"),
     [
         ({"smoothing": 2}, "iqm_return", [3, 2]),
-        ({"by": "area"}, "iqm_area", [3, 1.5]),
+        ({"by": "area", "smoothing": 1}, "iqm_area", [3, 1.5]),
+        ({"by": "area", "smoothing": 2}, "iqm_area", [3.25, 1.5]),
         ({"by": "steps", "threshold": 4, "smoothing": 1}, "iqm_steps", [20, None]),
         ({"by": "episodes", "threshold": 2, "smoothing": 2}, "iqm_episodes", [2, 3]),
         ({"by": "seconds", "threshold": 4, "smoothing": 2}, "iqm_seconds", [0.3, None]),
@@ -119,6 +122,18 @@ def test_each_score_equals_its_hand_worked_value(options, column, expected):
     assert [row[column] for row in result["tasks"]] == pytest.approx(expected)
     assert result["improvement"][0]["probability"] == (0.5 if "metric" in options else 1)
     json.dumps(result, allow_nan=False)
+
+
+def test_the_lucky_episodes_that_end_first_do_not_stand_for_the_start_of_a_run():
+    run = with_returns([[100] + [0] * 39])
+    run.episodes["step"] = np.repeat([200, 400], 20)
+    run.episodes["step"][0] = 190
+    assert bdqn.compare(run, by="area")["tasks"][0]["iqm_area"] == 2.5
+    assert bdqn.plot(run).axes[0].lines[0].get_ydata().max() == 5
+
+
+def test_a_single_value_is_drawn_as_a_point():
+    assert bdqn.plot(with_returns([[3]])).axes[0].lines[0].get_marker() == "o"
 
 
 def test_a_run_that_a_rule_stopped_keeps_its_score_and_cuts_no_other_short():
@@ -168,7 +183,7 @@ def test_the_legend_is_clear_of_the_data_and_inside_the_figure(count):
 @pytest.mark.parametrize(("x", "end"), [("steps", 30), ("episodes", 3), ("seconds", 0.3)])
 def test_a_curve_runs_along_the_chosen_axis(x, end):
     line = bdqn.plot(with_returns([[0, 2, 4], [2, 4, 8]]), x=x, smoothing=2).axes[0].lines[0]
-    assert line.get_ydata().tolist() == [1, 2, 4.5] and line.get_xdata()[-1] == pytest.approx(end)
+    assert line.get_ydata().tolist() == [2, 4.5] and line.get_xdata()[-1] == pytest.approx(end)
 
 
 def test_a_heatmap_puts_each_score_in_its_place():

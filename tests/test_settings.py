@@ -197,3 +197,9 @@ def test_python_lists_and_completes_every_setting():
     for function in (bdqn.train, bdqn.sweep):
         assert names <= inspect.signature(function).parameters.keys()
         assert "learning_rate: The optimiser's step size." in function.__doc__
+
+
+def test_a_short_run_still_has_five_evaluations_unless_they_are_dear():
+    cases = [("CartPole-v1", {}), ("CartPole-v1", {"eval_every": 2_000}), ("Pong-v5", {})]
+    found = [bdqn.resolve_config(env, total_timesteps=3_000, **own) for env, own in cases]
+    assert [config.eval_every for config in found] == [600, 2_000, 250_000]

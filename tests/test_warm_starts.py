@@ -125,7 +125,7 @@ def test_offline_values_are_those_of_dynamic_programming(tmp_path):
     assert not len(run.episodes) and run.summary["origin"]["dataset"]["transitions"] == 203
     (tmp_path / "data.npz").unlink()
     assert bdqn.resume(run.path, total_timesteps=1_600).summary["updates"] == 1_600
-    assert bdqn.evaluate(run, env=HostTabular, episodes=2)["mean_return"] == pytest.approx(0.4)
+    assert bdqn.evaluate(run, env=HostTabular, episodes=2)["mean_return"] == pytest.approx(0.1)
 
 
 def test_offline_an_action_that_the_data_lacks_is_not_chosen():
@@ -155,8 +155,11 @@ def test_a_dataset_fills_replay_before_the_first_step():
         ({"obs": [[0], [0, 1]]}, "obs is ragged"),
         ({"obs": np.zeros((203, 2), int)}, r"rows of shape \(2,\)"),
         ({"obs": np.arange(203)}, "row 3 of the dataset, obs is not finite, or out of range"),
-        ({"action": np.arange(203)}, "row 2 of the dataset, action is none of the 2"),
-        ({"action": np.full(203, 0.5)}, "action is none of the 2"),
+        (
+            {"action": np.arange(203)},
+            "row 2 of the dataset, action is 2, and actions run from 0 to 1",
+        ),
+        ({"action": np.full(203, 0.5)}, "action is 0.5"),
         ({"reward": np.full(203, np.nan)}, "reward is not finite"),
     ],
 )

@@ -18,31 +18,35 @@ from bdqn_jax.settings.definitions import Config
 from bdqn_jax.settings.recipe import Recipe
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Run:
     """A run's settings, tables and policies. The tables are NumPy structured arrays."""
 
     config: Config
-    summary: dict[str, Any] = dataclasses.field(repr=False)
-    episodes: np.ndarray = dataclasses.field(repr=False)
+    summary: dict[str, Any]
+    episodes: np.ndarray
     """seed, episode, step, return, length, head."""
-    evaluations: np.ndarray = dataclasses.field(repr=False)
+    evaluations: np.ndarray
     """seed, episode, step, policy, return, length: means over an evaluation's episodes."""
-    values: np.ndarray = dataclasses.field(repr=False)
+    values: np.ndarray
     """seed, episode, step, head, value, deviation: each head's Q over a replay batch."""
-    info: np.ndarray = dataclasses.field(repr=False)
+    info: np.ndarray
     """seed, episode, step, name, value: the numbers in each training episode's last `info`."""
-    evaluation_info: np.ndarray = dataclasses.field(repr=False)
+    evaluation_info: np.ndarray
     """The same columns: their means over the vote's episodes in an evaluation."""
-    probes: list[dict[str, Any]] = dataclasses.field(repr=False)
+    probes: list[dict[str, Any]]
     """seed, episode, step, and the probe's value."""
-    visits: dict[int, np.ndarray] = dataclasses.field(repr=False)
+    visits: dict[int, np.ndarray]
     """For index observations: how often each seed acted in each."""
     path: Path | None
-    _contents: storing.Contents | None = dataclasses.field(repr=False, default=None)
+    _contents: storing.Contents | None = None
     """The policies and any checkpoint, if the run was trained in this process."""
-    _objects: dict[str, Any] = dataclasses.field(repr=False, default_factory=dict)
+    _objects: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The Python objects that it was trained or loaded with."""
+
+    def __repr__(self) -> str:
+        steps, count = self.summary["steps"], self.config.num_seeds
+        return f"<Run {self.label!r} on {self.config.env}: {count} seed(s), {steps:,} steps>"
 
     @property
     def label(self) -> str:

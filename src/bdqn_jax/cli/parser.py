@@ -188,7 +188,7 @@ def _add_scores(parser: Any) -> None:
     parser.add_argument(
         "--source",
         choices=("training", "evaluation"),
-        help="By default evaluation if a run has the explorer or is offline, and else training.",
+        help="By default training; but evaluation offline, and for the explorer if there are 5.",
     )
     parser.add_argument(
         "--smoothing", metavar="N", help="Episodes (20) or evaluations (1) in each mean."

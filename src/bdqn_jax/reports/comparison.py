@@ -11,6 +11,7 @@ from bdqn_jax.reports import formats, groups, scores, statistics
 from bdqn_jax.reports.curves import Measure
 from bdqn_jax.reports.scores import Scoring, TaskScores
 from bdqn_jax.results import Run
+from bdqn_jax.settings.resolution import FEW_EVALUATIONS
 
 FEW_SEEDS = 5
 FEW_LABELS = 8
@@ -54,7 +55,7 @@ def compare(
         tasks=rows,
         overall=overall,
         improvement=_improvement([*scores.shared(tasks).values()], overall, scoring.is_cost),
-        notes=_notes(runs, tasks),
+        notes=_notes(runs, tasks) + _on_source(groups.runs_of(pooled), scoring),
     )
 
 
@@ -91,6 +92,15 @@ def _notes(runs: Sequence[Run], tasks: dict[str, TaskScores]) -> list[str]:
         elif not task.normalised:
             notes.append(f"{name} {task.scale}. It is left out overall.")
     return notes
+
+
+def _on_source(runs: list[Run], scoring: Scoring) -> list[str]:
+    if scoring.measure.source == "training":
+        explored = "The explorer's training episodes mostly explore. See source evaluation too."
+        return [explored] * any(run.config.explorer for run in runs)
+    fewest = min(len(np.unique(run.evaluations["step"])) for run in runs)
+    coarse = f"A run has only {fewest} evaluation(s), so its score is coarse. Lower eval_every."
+    return [coarse] * (scoring.by != "final" and fewest < FEW_EVALUATIONS)
 
 
 def _plain(name: str, estimate: statistics.Estimate) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from bdqn_jax.errors import BdqnError, suggestion
 from bdqn_jax.results import Run
 from bdqn_jax.settings.parsing import number
+from bdqn_jax.settings.resolution import FEW_EVALUATIONS
 
 AXES = {
     "steps": "environment steps",
@@ -17,7 +18,6 @@ AXES = {
 }
 SMOOTHING = {"training": 20, "evaluation": 1}
 """By source, how many of the latest episodes or evaluations make up a value."""
-FEW_EVALUATIONS = 5
 _COLUMNS = ("return", "length")
 
 
@@ -53,12 +53,18 @@ class Curve:
         totals = np.where(rows >= 0, self.values[np.maximum(rows, 0)], 0).sum(axis=1)
         return np.where(ends > 0, totals / np.clip(ends, 1, self.smoothing), np.nan)
 
+    def line(self, x: str, points: np.ndarray) -> np.ndarray:
+        """The same, once the window is full. The episodes that end first are not typical."""
+        first = self.positions(x)[: self.smoothing].max(initial=0)
+        return np.where(points >= first, self.at(x, points), np.nan)
+
     def area(self, last_step: float) -> float:
-        """The mean over steps. A value stands for the steps since the one before it."""
-        if not (count := np.searchsorted(self.steps, last_step, side="right")):
+        """The line's mean over steps. A value stands for the steps since the one before it."""
+        if not (count := int(np.searchsorted(self.steps, last_step, side="right"))):
             return np.nan
-        widths = np.diff(np.r_[0, self.steps[: count - 1], last_step])
-        return float(self.values[:count] @ widths / last_step)
+        window, sums = min(self.smoothing, count), np.cumsum(np.r_[0, self.values[:count]])
+        widths = np.diff(np.r_[0, self.steps[window - 1 : count - 1], last_step])
+        return float((sums[window:] - sums[:-window]) @ widths / (window * last_step))
 
     def reaches(self, threshold: float, x: str) -> float:
         """Where the mean of a full window is first at `threshold` or above; infinite if nowhere."""

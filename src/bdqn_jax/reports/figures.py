@@ -19,6 +19,7 @@ from bdqn_jax.runs import files
 STYLE: Any = {"text.parse_math": False, "pdf.fonttype": 42, "font.size": 10, "axes.titlesize": 11}
 STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
 COLUMNS = 3
+FEW_POINTS = 6
 MAX_NAMED, MAX_BANDS = 20, 10
 """With more labels than the first, only so many as the second are named, and the rest are grey."""
 _CHARACTERS_PER_INCH, _LINE_INCHES = 14, 0.2
@@ -56,7 +57,8 @@ class Lines:
         if known.any() and label in self.named and len(self.named) <= MAX_BANDS:
             _, low, high = statistics.interval(*samples, statistic=statistic)
             axes.fill_between(x[known], low, high, color=style["color"], alpha=0.15, lw=0)
-        axes.plot(x[known], statistic(*(sample.T for sample in samples), axis=-1), **style)
+        dots: Any = {"marker": "o", "markersize": 4} if known.sum() <= FEW_POINTS else {}
+        axes.plot(x[known], statistic(*(x.T for x in samples), axis=-1), **style | dots)
 
     def add_legend(self, figure: Figure, title: str) -> None:
         """Put the legend below the panels, in room that is added for it."""

@@ -83,14 +83,14 @@ def _labels(runs: list[Run]) -> list[str]:
     """A run without a label gets its algorithm, and any settings that set it apart on a task."""
     firsts: dict[tuple[str, str], Config] = {}
     apart: dict[str, set[str]] = {run.label: set() for run in runs}
-    for config in (run.config for run in runs if not run.config.label):
+    for config in (run.config for run in runs if run.label == run.config.algorithm):
         first = firsts.setdefault((task_name(config), config.algorithm), config)
         apart[config.algorithm] |= {*_differing(first, config)}
 
     def label(run: Run) -> str:
-        if run.config.label or not apart[run.label]:
+        if run.label != run.config.algorithm or not apart[run.label]:
             return run.label
-        own = effects.applying(run.config)
+        own = {k: v for k, v in effects.applying(run.config).items() if v != ""}
         return labels.of({k: own[k] for k in ("algorithm", *sorted(apart[run.label])) if k in own})
 
     return [label(run) for run in runs]
@@ -104,7 +104,7 @@ def _differing(first: Config, second: Config) -> list[str]:
 
 
 def _require_poolable(group: Group) -> None:
-    mend = "Give one another label: in its config.toml, or with --labels"
+    mend = "Give one another label: in its config.toml, or with --labels or labels="
     owners = dict.fromkeys(group.runs[0].config.seeds, group.runs[0])
 
     def both(first: Run, second: Run) -> str:

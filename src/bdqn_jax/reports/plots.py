@@ -75,9 +75,16 @@ def _curves(pooled: list[Group], measure: Measure, x: str, with_diagnostics: boo
             own = curves[task, group.label]
             end = furthest if all(curve.is_stopped for curve in own) else common_end(own, x)
             points = _points(own, x, end)
-            lines.draw(axes, group.label, points, np.array([curve.at(x, points) for curve in own]))
+            lines.draw(
+                axes, group.label, points, np.array([curve.line(x, points) for curve in own])
+            )
         figures.title(axes, task)
-        axes.set(xlabel=AXES[x], ylabel=measure.description.replace(", ", ",\n"), xlim=0)
+        is_offline = x == "steps" and all(run.config.offline for run in groups.runs_of(tasks[task]))
+        axes.set(
+            xlabel="offline steps" if is_offline else AXES[x],
+            ylabel=measure.description.replace(", ", ",\n"),
+            xlim=0,
+        )
         axes.xaxis.set_major_formatter(EngFormatter(sep="") if x != "seconds" else "{x:g}")
 
     if with_diagnostics:

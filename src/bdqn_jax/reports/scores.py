@@ -83,7 +83,7 @@ class Scoring:
             raise BdqnError(
                 f"On {task}, not every seed of {lacking[0]} has its {self.measure.source} "
                 f"{self.measure.metric} by step {step:,}, the last that all have reached. "
-                "Train for longer, leave the shortest run out, or choose another source."
+                "Train for longer, lower eval_every, leave out the shortest run, or change source."
             )
         scores = np.concatenate([*raw.values()])
         published = self.measure.metric == "return" and atari.random_and_human(rivals[0].env)
@@ -91,7 +91,9 @@ class Scoring:
             least = scores.min() or 1
             scaled = {k: (x < NEVER) * least / np.maximum(x, least) for k, x in raw.items()}
             return TaskScores(step, raw, scaled, "the fastest seed")
-        if published and not self.is_cost:
+        if self.is_cost:
+            return TaskScores(step, raw, {}, "cannot be normalised: no seed reached the threshold")
+        if published:
             (low, high), scale = published, "random and human"
         elif len(raw) == 1 or np.isclose(scores.min(), scores.max(), rtol=1e-9, atol=0):
             why = "it has one label" if len(raw) == 1 else "all its seeds have one score"

@@ -7,6 +7,11 @@ from bdqn_jax.settings.definitions import Config
 from bdqn_jax.settings.presets import ALGORITHMS, PRESETS, Settings
 from bdqn_jax.spaces.observations import Field
 
+FEW_EVALUATIONS = 5
+"""The least that make a curve, which a short run gets too."""
+_CHEAP_EVALUATIONS = 20_000
+"""A preset that evaluates more seldom than this does so because that is dear."""
+
 
 def merged(layers: Sequence[Settings]) -> Settings:
     """What some parsed layers give, the later ones winning, also among the `env_args`."""
@@ -50,6 +55,8 @@ def resolve(layers: Sequence[Settings], advice: Settings) -> Config:
     if settings["sampler"] == "prioritized":
         lengths["importance_steps"] = total
     settings |= {name: settings[name] or max(1, value) for name, value in lengths.items()}
+    if "eval_every" not in merged(layers) and settings["eval_every"] <= _CHEAP_EVALUATIONS:
+        settings["eval_every"] = min(settings["eval_every"], max(total // FEW_EVALUATIONS, 500))
     return Config(**settings)
 
 

@@ -101,7 +101,12 @@ def in_lanes(data: Transition, spaces: Spaces, lanes: int) -> Transition:
         raise BdqnError(f"The dataset's action must be {['N', *spaces.actions.shape]}.")
     action: Any = np.asarray(spaces.actions.encode(data.action))
     is_whole = (data.action == data.action.round()).reshape(count, -1).all(axis=1)
-    _require((action >= 0) & is_whole, f"action is none of the {spaces.actions.count} that exist")
+    exists, ends = (
+        (action >= 0) & is_whole,
+        spaces.actions.decode(np.array([0, spaces.actions.count - 1])),
+    )
+    found = data.action[np.argmin(exists)]
+    _require(exists, f"action is {found}, and actions run from {ends[0]} to {ends[1]}")
     masks: list[Any] = [None, None]
     if spaces.masked:
         masks = [_mask(data.obs, data.action_mask), _mask(data.next_obs, data.next_action_mask)]

@@ -26,7 +26,9 @@ def run(
             raise BdqnError("The processes have different settings. Give each the same command.")
         plan, config = plan._replace(recipe=recipe), recipe.config
         if finished := archive.finished(plan):
-            progress.say(f"{archive.path or 'The run'} is finished. bdqn resume can extend it.")
+            progress.say(
+                f"{archive.path or 'The run'} is finished. Resume it with more total_timesteps."
+            )
             return finished
         trainer = Trainer(plan, placement_of(plan, archive), hooks, progress)
         trainer.require_memory(config.num_seeds)
