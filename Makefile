@@ -1,11 +1,9 @@
-# `make demo` and `make test` need only Python 3.11+. Each sets up what it needs in $(VENV).
-PYTHON ?= python3
+# `make demo` and `make test` need only Python 3.14. Each sets up what it needs in $(VENV).
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The pins are for Python 3.11. A newer Python gets the newest releases, which gymnax lags behind.
-OLDEST := $(shell $(PYTHON) -c 'import sys; print(sys.version_info[:2] == (3, 11) or "")')
-PINS := $(if $(OLDEST),--constraint constraints.txt)
-EXTRAS := dev$(if $(OLDEST),$(shell echo ,gymnax))
+EXTRAS ?= dev
+PINS ?= --constraint constraints.txt
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS)
 DEMO := $(BIN)/bdqn train DeepSea-20 --num-seeds 4 --total-timesteps 15000 --resume
 
@@ -31,7 +29,7 @@ docs: $(VENV)/.developed
 
 # rlax brings tfp-nightly, whose old releases are deleted, so it stays unpinned.
 constraints: $(BIN)/uv
-	$(BIN)/uv pip compile --quiet --upgrade --python-version 3.11 --extra dev --extra gymnax \
+	$(BIN)/uv pip compile --quiet --upgrade --python $(BIN)/python --extra dev \
 		--no-emit-package tfp-nightly --no-header --no-annotate -o constraints.txt pyproject.toml
 
 $(BIN)/uv:

@@ -155,7 +155,7 @@ def program(base, changes=(), last_stage=LEARNED):
     space = Box(0, 255, (3,), np.uint8)
     frames = np.random.default_rng(0).integers(256, size=(13, 4, 3), dtype=np.uint8)
     if base == "explorer":  # Short episodes through the same few frames.
-        space, frames = MultiDiscrete([256] * 3), np.tile(frames[[0, 1, 2], :1], (41, 4, 1))
+        space, frames = MultiDiscrete([256] * 3), np.tile(frames[[0, 1, 2, 1], :1], (31, 4, 1))
     agent = bdqn.make_agent(space, Discrete(4), **settings)
 
     def tick(state, pair):
@@ -209,5 +209,5 @@ def test_a_setting_of_atari_changes_the_game(name):
             steps = [envs.step(np.array([2 + n // 9 % 2], np.int32)) for n in range(400)]
         return np.array([step.result.obs for step in steps]), [step.terminal[0] for step in steps]
 
-    same = list(map(np.array_equal, play(), play(**{name: ATARI[name]})))
+    same = list(map(np.array_equal, play(), play(**{name: ATARI[name]}), strict=True))
     assert same == [True, False] if name == "terminal_on_life_loss" else not same[0]

@@ -62,7 +62,9 @@ def test_the_chain_is_solved_at_its_hundredth_best_episode():
 def test_only_real_steps_are_counted_and_final_observations_are_kept():
     with opened("CartPole-v1", 4) as envs:
         steps = [envs.step(np.ones(4, np.int32)) for _ in range(40)]
-    (obs, _), reward, terminal, ended, (first_obs, _) = jax.tree.map(lambda *x: np.array(x), *steps)
+    (obs, _), reward, terminal, ended, (first_obs, _), _ = jax.tree.map(
+        lambda *x: np.array(x), *steps
+    )
     assert (reward == 1).all()  # envpool's reset step would pay 0.
     assert terminal.sum() == ended.sum() > 8
     assert (abs(obs[ended, 2]) > 0.2).all()
@@ -141,6 +143,7 @@ def test_real_environments(env, settings):
         assert len(run.visits[0]) == 64
 
 
+@pytest.mark.gymnax
 def test_gymnax_runs_on_the_compiled_loop():
     pytest.importorskip("gymnax")
     run = train("CartPole-v1", backend="gymnax", env_args={"max_steps_in_episode": 12})

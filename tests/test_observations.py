@@ -153,6 +153,7 @@ def test_minigrid_reads_alike_from_everywhere_with_its_cells_as_categories():
         assert "mission" not in envs.present.obs
 
 
+@pytest.mark.gymnax
 def test_gymnaxs_discrete_observations_stay_discrete():
     pytest.importorskip("gymnax")
     assert len(train("FrozenLake-misc", backend="gymnax", total_timesteps=20).visits[0]) == 16

@@ -84,7 +84,10 @@ def test_a_simulator_that_allows_one_copy_trains_evaluates_and_resumes_by_defaul
 
 
 @pytest.mark.parametrize("limit", [3, 230])
-@pytest.mark.parametrize("backend", ["envpool", "gymnasium", "gymnax", "function"])
+@pytest.mark.parametrize(
+    "backend",
+    ["envpool", "gymnasium", pytest.param("gymnax", marks=pytest.mark.gymnax), "function"],
+)
 def test_max_episode_steps_replaces_the_time_limit_on_every_backend(backend, limit):
     """The car's own is 200, and random pushes do not reach the top."""
     if backend == "gymnax":

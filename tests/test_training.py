@@ -15,6 +15,7 @@ import bdqn_jax as bdqn
 from bdqn_jax.loops import seeds
 from bdqn_jax.loops.base import Trace
 from bdqn_jax.loops.schedule import Schedule
+from bdqn_jax.parallel import devices
 from bdqn_jax.parallel.placement import Placement
 from bdqn_jax.training import memory
 from bdqn_jax.training.history import History
@@ -346,3 +347,13 @@ def test_seeds_with_different_rates_train_in_one_call():
     alone = train(seed=1, learning_rate=0.05, total_timesteps=120).policy().weights.params
     together = jax.tree.map(lambda x: x[1], group.state.agent.learner.params)
     chex.assert_trees_all_close(together, alone, atol=1e-3)
+
+
+def test_a_run_like_an_earlier_one_compiles_nothing_and_has_its_own_numbers(monkeypatch):
+    first = train()
+    monkeypatch.setattr(devices, "_compiler_options", lambda: {"no such option": 1})
+    again, other = train(), train(gamma=0.5, total_timesteps=400)
+    assert_same_weights(first.policy(), again.policy())
+    monkeypatch.undo()
+    with jax.default_matmul_precision("highest"):  # Under other options, it is compiled anew.
+        assert_same_weights(other.policy(), train(gamma=0.5, total_timesteps=400).policy())

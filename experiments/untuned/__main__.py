@@ -1,6 +1,10 @@
 """What does the default agent solve with no tuning, beside other agents, and which parts matter?"""
 
+import ast
+import csv
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -31,7 +35,7 @@ class Untuned:
         self.study = Study(
             "untuned",
             __doc__,
-            parts={"nargs": "+", "choices": PARTS, "default": PARTS},
+            parts={"nargs": "*", "choices": PARTS, "default": PARTS},
             only={"nargs": "+", "metavar": "TEXT", "help": "Only tasks whose names hold one."},
         )
 
@@ -138,6 +142,28 @@ def draw(rows: list[Row]) -> Figure:
     return figure
 
 
+def with_earlier(rows: list[Row], path: Path) -> list[Row]:
+    """The whole study takes hours, so a table keeps the rows that were not measured again."""
+
+    def place(row: Row) -> tuple[str, str, str]:
+        return row["suite"], row["task"], row["agent"]
+
+    def value(text: str) -> Any:
+        try:
+            return ast.literal_eval(text)
+        except ValueError, SyntaxError:
+            return text or None
+
+    lines = path.read_text().splitlines() if path.exists() else []
+    earlier = [{name: value(text) for name, text in row.items()} for row in csv.DictReader(lines)]
+    rows = [row for row in earlier if place(row) not in {*map(place, rows)}] + rows
+    tasks = [(suite, task.name) for suite, own in SUITES.items() for task in own]
+    order = {task: number for number, task in enumerate(tasks)}
+    return sorted(
+        rows, key=lambda x: (order.get(place(x)[:2], len(order)), x["agent"] != "explorer")
+    )
+
+
 def main() -> None:
     """Run the parts that were asked for."""
     untuned = Untuned()
@@ -145,6 +171,7 @@ def main() -> None:
     if arguments.quick:
         arguments.parts, arguments.only = ["seas"], ["sea-index"]
     rows = [row for name in arguments.parts for row in untuned.part(name)]
+    rows = with_earlier(rows, untuned.study.output / f"{untuned.study.name}.csv")
     pairs = dict.fromkeys((row["suite"], row["task"]) for row in rows if row["suite"] != "tuning")
     answer = [
         {"suite": suite, "task": task}

@@ -11,7 +11,7 @@ from bdqn_jax.envs.registry import Env
 from bdqn_jax.errors import BdqnError
 from bdqn_jax.loops.base import Stream
 from bdqn_jax.loops.evaluation import Evaluator
-from bdqn_jax.policy import Recent
+from bdqn_jax.recent import Recent
 from bdqn_jax.reports import video as videos
 from bdqn_jax.results import Policies
 from bdqn_jax.runs.files import PathLike

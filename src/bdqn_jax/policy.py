@@ -3,9 +3,9 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from bdqn_jax.core.memory import Memory, discouraged
 from bdqn_jax.core.values import Weights
 from bdqn_jax.envs.steps import MASK_KEY
 from bdqn_jax.errors import BdqnError
+from bdqn_jax.recent import Recent
 from bdqn_jax.runs import arrays, files, migrations, schema
 from bdqn_jax.runs.directory import Directory, policy_name
 from bdqn_jax.settings import build
@@ -30,22 +31,6 @@ NETWORK_PARTS = ("torso", "head")
 CHECK_TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}
 """How far, relative to their size, reloaded Q-values may be from the stored ones."""
 _NOT_FINITE = -1
-T = TypeVar("T")
-
-
-class Recent:
-    """Holds on to the few things that were last asked for, whose programs are dear to compile."""
-
-    def __init__(self) -> None:
-        self._slot: Callable[[str], list[Any]] = functools.lru_cache(8)(lambda key: [])
-
-    def get(self, key: str, make: Callable[[], T]) -> T:
-        """The thing under `key`, which is made if need be."""
-        if not (slot := self._slot(key)):
-            slot.append(make())
-        return slot[0]
-
-
 _recent = Recent()
 
 

@@ -4,14 +4,14 @@ Axes, here and everywhere: S seeds, T ticks (steps of all environments together)
 E environments, B batch, K heads, A actions.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-Key: TypeAlias = PRNGKeyArray
-Tree: TypeAlias = Any
+type Key = PRNGKeyArray
+type Tree = Any
 """A pytree of arrays: parameters, a state, or an observation in its space's structure."""
-Number: TypeAlias = Any
+type Number = Any
 """A float, or a traced scalar in its place."""
 
 

@@ -71,7 +71,7 @@ class RandomNetworkDistillation(Bonus):
             z = jnp.where(distance == 0, 0, distance / seen.deviation[None])
             return jnp.clip(z, -WHITENED_LIMIT, WHITENED_LIMIT).reshape(part.shape)
 
-        x = _joined(list(map(whitened, self._parts(obs), state["frames"])))
+        x = _joined(list(map(whitened, self._parts(obs), state["frames"], strict=True)))
         guess: Any = self.predictor.apply(state["predictor"], x)
         return jnp.square(guess - self.target.apply(state["target"], x)).mean(axis=1)
 

@@ -100,11 +100,8 @@ class _Players(Actor):
 class Evaluator:
     """Plays weights under the `eval_` settings of a recipe."""
 
-    def __init__(
-        self, env: Environment, recipe: Recipe, parts: Parts, signals: Sequence[int] = ()
-    ) -> None:
-        """Once `signals` holds anything, play on the host is abandoned, and means nothing."""
-        self.env, self.recipe, self.config, self._signals = env, recipe, recipe.config, signals
+    def __init__(self, env: Environment, recipe: Recipe, parts: Parts) -> None:
+        self.env, self.recipe, self.config = env, recipe, recipe.config
         self._parts = contracts.checked(parts)
         self._jitted = jax.jit(self._begin), jax.jit(self._act), jax.jit(self._play_compiled)
 
@@ -116,11 +113,13 @@ class Evaluator:
         step: int,
         numbers: Numbers,
         film: Callable[[Any], None] | None = None,
+        signals: Sequence[int] = (),
     ) -> dict[str, Scores]:
         """The scores of the vote, and if asked for of the actor and of each head.
 
         Each `step` has streams of its own. `numbers` are the agent's, and replace the recipe's.
-        `film` is given each frame of the first episode.
+        `film` is given each frame of the first episode. Once `signals` holds anything, play on
+        the host is abandoned, and means nothing.
         """
         config, entropy = self.config, [seed, Stream.EVALUATION, step]
         names = {VOTE: "vote"} | ({ACTING: "acting"} if config.eval_acting else {})
@@ -132,7 +131,7 @@ class Evaluator:
         keys = np.random.SeedSequence(entropy).generate_state(2 * count).reshape(count, 2)
         agent = jax.device_put((weights, {k: np.float32(v) for k, v in numbers.items()}))
         results: list[Scores] = []
-        with self._player(layout, waves.shape[1], entropy, film) as play:
+        with self._player(layout, waves.shape[1], entropy, film, signals) as play:
             for key, wave in zip(keys, waves, strict=True):
                 scores, bits = play(agent, key, wave, np.float32(step))
                 bits = int(bits) | Fault.REWARD * (not np.isfinite(scores.returns).all())
@@ -155,7 +154,7 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _player(
-        self, layout: list[Any], count: int, entropy: list[int], film: Any
+        self, layout: list[Any], count: int, entropy: list[int], film: Any, signals: Sequence[int]
     ) -> Iterator[Any]:
         """A function that plays one wave of `count` episodes."""
         if self.env.jax_env:
@@ -164,7 +163,7 @@ class Evaluator:
         with contextlib.closing(self.env.open(self.config, count, entropy, bool(film))) as envs:
             envs.set_statistics(layout, frozen=True)
             films = iter([film])
-            yield lambda *wave: self._play_host(envs, next(films, None), *wave)
+            yield lambda *wave: self._play_host(envs, next(films, None), signals, *wave)
 
     def _begin(self, key: Key, players: Array, numbers: Numbers) -> tuple[ActingState, Key]:
         key, init_key = jax.random.split(key)
@@ -185,7 +184,14 @@ class Evaluator:
         return (state, keys[0]), action, bits | Fault.OBSERVATION.unless(valid)
 
     def _play_host(
-        self, envs: HostEnvs, film: Any, agent: _Agent, key: Key, players: Any, step: Any
+        self,
+        envs: HostEnvs,
+        film: Any,
+        signals: Sequence[int],
+        agent: _Agent,
+        key: Key,
+        players: Any,
+        step: Any,
     ) -> tuple[Scores, Any]:
         count, (begin, act, _) = len(players), self._jitted
         scores = Scores(np.zeros(count), np.zeros(count, int), np.ones(count, bool), {})
@@ -195,7 +201,7 @@ class Evaluator:
             if film and scores.running[0]:
                 film(envs.render())
             carry, actions, bits = act(carry, agent, present, reward.astype(np.float32), step)
-            if self._signals or int(bits):
+            if signals or int(bits):
                 break
             result = envs.step(np.asarray(actions))
             present, reward, scores = result.present, result.reward, scores.after(result)

@@ -4,15 +4,13 @@ import contextlib
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from bdqn_jax.errors import BdqnError, LostProcessError
-
-T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 30
 """A process that is silent for this long ends the others."""
@@ -93,7 +91,7 @@ def is_first() -> bool:
     return index() == 0
 
 
-def share(value: T) -> list[T]:
+def share[T](value: T) -> list[T]:
     """Every process's value, in order. All must call this at the same point."""
     if count() == 1:
         return [value]
@@ -117,21 +115,21 @@ def together() -> Iterator[None]:
             raise BdqnError(f"Process {process} failed: {message}")
 
 
-def on_first(work: Callable[[], T]) -> T:
+def on_first[T](work: Callable[[], T]) -> T:
     """Work that the first process does alone. All get its result, or its failure."""
     with together():
         result: Any = work() if is_first() else None
     return share(result)[0]
 
 
-def on_each(work: Callable[[int], T]) -> list[T]:
+def on_each[T](work: Callable[[int], T]) -> list[T]:
     """Local work that each process does, given its number. All get every result, or any failure."""
     with together():
         result = work(index())
     return share(result)
 
 
-def divide(work: Callable[[list[Any]], list[T]], items: list[Any]) -> list[T]:
+def divide[T](work: Callable[[list[Any]], list[T]], items: list[Any]) -> list[T]:
     """The results for all items, of which each process works on its share."""
     shares = on_each(lambda number: work(items[number :: count()]))
     return [shares[place % count()][place // count()] for place in range(len(items))]

@@ -38,7 +38,7 @@ def table(rows: Sequence[Row]) -> str:
     lines = [[name.replace("_", " ") for name in names]]
     lines += [[_cell(row.get(name)) for name in names] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+    return "\n".join("  ".join(map(str.rjust, line, widths, strict=True)) for line in lines)
 
 
 def _cell(value: Any) -> str:

@@ -32,6 +32,6 @@ def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         with file_errors(f"read {path}"), path.open("rb") as file:
             arrays = dict(np.load(file, allow_pickle=False))
         header = str(arrays.pop("header"))
-    except (zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError, NotImplementedError):
+    except zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError, NotImplementedError:
         raise files.DamagedError(f"{path} is damaged, or is no file of bdqn_jax.") from None
     return arrays, files.versioned(header, path)

@@ -94,5 +94,5 @@ def _assignment(text: str) -> tuple[str, Any]:
     try:
         literal = value in ("True", "False", "None") or value[:1] in ("(", "[", "{")
         return name, ast.literal_eval(value) if literal else value
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return name, value

@@ -129,7 +129,7 @@ def conformed(name: str, wanted: Wanted, result: Any) -> Any:
         return jax.tree.map(
             lambda old, new: convert(new, old.shape, old.dtype), wanted.like, result
         )
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise BdqnError(
             f"The {wanted.name} from your {name} must be {should}; got {_sketch(result)}."
         ) from None

@@ -66,7 +66,7 @@ def number(value: Any, *, whole: bool, **limits: float) -> Any:
     try:
         exact = decimal.Decimal(str(value))
         finite = math.isfinite(exact)
-    except (decimal.InvalidOperation, ValueError):
+    except decimal.InvalidOperation, ValueError:
         finite = False
     if not finite or (whole and exact != exact.to_integral_value()):
         raise ValueError("a whole number, such as 1000 or 1e3" if whole else "a finite number")

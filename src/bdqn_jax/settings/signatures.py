@@ -3,15 +3,13 @@
 import inspect
 import textwrap
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from bdqn_jax.settings import definitions
 from bdqn_jax.settings.keywords import Keywords
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def takes_settings(function: F) -> F:
+def takes_settings[F: Callable[..., Any]](function: F) -> F:
     """Name each setting in a function's signature, and describe it in its docstring."""
     signature, kind = inspect.signature(function), inspect.Parameter
     own = [x.replace(annotation=x.empty) for x in signature.parameters.values()][:-1]

@@ -75,7 +75,7 @@ def describe(space: gymnasium.Space[Any], first: Tree = None) -> Space:
         return _quantities(tuple(map(int, space.shape)), np.dtype(space.dtype).name, first)
     if isinstance(space, kinds.Tuple) and len(space):
         firsts = first if isinstance(first, tuple | list) and len(first) == len(space) else None
-        return tuple(map(describe, space, firsts or [None] * len(space)))
+        return tuple(map(describe, space, firsts or [None] * len(space), strict=True))
     if isinstance(space, kinds.Dict):
         named = first if isinstance(first, Mapping) else {}
         if parts := {k: describe(v, named.get(k)) for k, v in space.items() if not _is_text(v)}:
@@ -114,7 +114,11 @@ def holds(space: Space, stored: Space) -> bool:
         return not stored.sizes or (space.sizes, space.starts) == (stored.sizes, stored.starts)
     if isinstance(stored, dict):
         return isinstance(space, dict) and all(holds(space.get(k), v) for k, v in stored.items())
-    return isinstance(space, tuple) and len(space) == len(stored) and all(map(holds, space, stored))
+    return (
+        isinstance(space, tuple)
+        and len(space) == len(stored)
+        and all(map(holds, space, stored, strict=True))
+    )
 
 
 def stack(space: Space, frames: int) -> Space:
@@ -174,7 +178,7 @@ def conform(space: Space, obs: Tree) -> Tree:
         return {name: conform(part, obs[name]) for name, part in space.items()}
     if not hasattr(obs, "__len__") or len(obs) != len(space):
         raise BdqnError(f"An observation must be a tuple of {len(space)} parts.")
-    return tuple(map(conform, space, obs))
+    return tuple(map(conform, space, obs, strict=True))
 
 
 def restore(space: Space, obs: Tree) -> Tree:

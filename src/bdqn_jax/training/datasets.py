@@ -96,7 +96,7 @@ def in_lanes(data: Transition, spaces: Spaces, lanes: int) -> Transition:
     _require(observations.are_valid(spaces.observation, obs), "obs is not finite, or out of range")
     readable = observations.are_valid(spaces.observation, next_obs, unread=data.terminated)
     _require(readable, "next_obs is not finite, or out of range")
-    _require(np.isfinite(data.reward), "reward is not finite")
+    _require(np.isfinite(np.asarray(data.reward)), "reward is not finite")
     if data.action.size != count * len(spaces.actions.sizes):
         raise BdqnError(f"The dataset's action must be {['N', *spaces.actions.shape]}.")
     action: Any = np.asarray(spaces.actions.encode(data.action))

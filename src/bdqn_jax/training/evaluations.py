@@ -7,25 +7,24 @@ import numpy as np
 
 from bdqn_jax.core.agent import Numbers
 from bdqn_jax.errors import FaultError
-from bdqn_jax.loops.base import Loop, State
-from bdqn_jax.loops.evaluation import Evaluator
+from bdqn_jax.loops.base import State
 from bdqn_jax.loops.seeds import Seeds
 from bdqn_jax.parallel import hosts
 from bdqn_jax.policy import Model, Policy
 from bdqn_jax.settings.recipe import Recipe
 from bdqn_jax.training.history import History
 from bdqn_jax.training.hooks import Hooks, Snapshot
+from bdqn_jax.training.programs import Programs
 from bdqn_jax.training.signals import Signals
 from bdqn_jax.types import Tree
 
 
 class Evaluations:
-    """The programs that evaluate and probe runs of one structure."""
+    """Evaluates and probes runs of one structure."""
 
-    def __init__(self, loop: Loop, hooks: Hooks, signals: Signals) -> None:
-        self._loop, self._hooks, self._signals = loop, hooks, signals
-        self._model = Model(loop.recipe, loop.parts)
-        self._evaluator = Evaluator(loop.env, loop.recipe, loop.parts, signals.caught)
+    def __init__(self, programs: Programs, hooks: Hooks, signals: Signals) -> None:
+        self._loop, self._model, self._evaluator = programs
+        self._hooks, self._signals = hooks, signals
         self._probe = jax.jit(self._run_probe)
 
     def model_of(self, recipe: Recipe) -> Model:
@@ -80,7 +79,9 @@ class Evaluations:
         policy, scores, value = history.policies["last"], {}, None
         if history.config.eval_episodes:
             place = history.seed, history.step
-            scores = self._evaluator.play(policy.weights, policy.layout, *place, numbers)
+            scores = self._evaluator.play(
+                policy.weights, policy.layout, *place, numbers, signals=self._signals.caught
+            )
         if self._hooks.probe:
             value = self._probe(policy.weights, policy.layout, states)
             value = jax.tree.map(lambda array: np.asarray(array).tolist(), value)

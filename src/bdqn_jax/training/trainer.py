@@ -8,17 +8,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bdqn_jax.errors import FaultError
-from bdqn_jax.loops.base import Loop, State
-from bdqn_jax.loops.compiled import CompiledLoop
-from bdqn_jax.loops.host import HostLoop
-from bdqn_jax.loops.offline import OfflineLoop
+from bdqn_jax.loops.base import State
 from bdqn_jax.loops.seeds import Chunk, Member, Seeds
 from bdqn_jax.parallel import hosts
 from bdqn_jax.parallel.placement import Placement
 from bdqn_jax.results import Run
 from bdqn_jax.runs.logs import Rows
 from bdqn_jax.settings import build
-from bdqn_jax.training import memory, metrics
+from bdqn_jax.training import memory, metrics, programs
 from bdqn_jax.training.active import ActiveRun
 from bdqn_jax.training.archive import Archive
 from bdqn_jax.training.evaluations import Evaluations
@@ -37,12 +34,9 @@ class Trainer:
     """Those that are still training."""
 
     def __init__(self, plan: Plan, placement: Placement, hooks: Hooks, progress: Progress) -> None:
-        began, kind = time.monotonic(), CompiledLoop if plan.env.jax_env else HostLoop
-        kind = OfflineLoop if plan.recipe.config.offline else kind
-        self.loop: Loop = kind(plan.env, plan.recipe, plan.parts, placement)
-        self._hooks, self._progress, self._signals = hooks, progress, Signals()
-        self._evaluations = Evaluations(self.loop, hooks, self._signals)
-        self._timed_until = began
+        self._timed_until, own = time.monotonic(), programs.of(plan, placement)
+        self.loop, self._hooks, self._progress, self._signals = own.loop, hooks, progress, Signals()
+        self._evaluations = Evaluations(own, hooks, self._signals)
 
     def require_memory(self, seeds: int) -> None:
         """Refuse so many seeds if their states cannot fit."""
@@ -118,8 +112,8 @@ class Trainer:
         if states:
             layouts = {h.slot: h.policies["last"].layout for h in everyone if h.policies}
         else:
-            programs, count = self.loop.programs, len(everyone)
-            hosts.on_each(lambda _: memory.require(self.loop, count, programs, seeds.threads))
+            compiled, count = self.loop.programs, len(everyone)
+            hosts.on_each(lambda _: memory.require(self.loop, count, compiled, seeds.threads))
             layouts = {h.slot: start.statistics(h.seed) for h in everyone}
         seeds.start(first.tick, states, layouts, lambda *group: start.applied(self.loop, *group))
         for run, archive in self._runs.items():
@@ -164,7 +158,9 @@ class Trainer:
         def tell() -> None:
             for run, archive in self._runs.items():
                 if self._hooks.callback or archive.path:
-                    archive.log(reports := [*map(report, live[run], news[run])], news[run])
+                    archive.log(
+                        reports := [*map(report, live[run], news[run], strict=False)], news[run]
+                    )
                     for each in reports if self._hooks.callback else ():
                         self._hooks.callback(each)  # type: ignore[misc]
 
