@@ -47,17 +47,17 @@ def training(command: str, runs: int) -> list[Row]:
         ]
 
 
-def reports(runs: int, rows: int) -> list[Row]:
+def reports(runs: int, episodes: int) -> list[Row]:
     """Copies of one run on disk, with made-up returns. Each has a label of its own."""
     run, rng = _trained(), np.random.default_rng(0)
-    episodes = np.zeros(rows, run.episodes.dtype)
-    episodes["episode"] = np.arange(1, rows + 1)
-    episodes["step"] = np.linspace(1, run.summary["steps"], rows)
+    log = np.zeros(episodes, run.episodes.dtype)
+    log["episode"] = np.arange(1, episodes + 1)
+    log["step"] = np.linspace(1, run.summary["steps"], episodes)
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, str(n)) for n in range(runs)]
         for path in paths:
-            episodes["return"] = rng.normal(size=rows)
-            dataclasses.replace(run, episodes=episodes).save(path)
+            log["return"] = rng.normal(size=episodes)
+            dataclasses.replace(run, episodes=log).save(path)
         labels = [f"run {n}" for n in range(runs)]
         works = {
             "plot": lambda: bdqn.plot(paths, labels=labels, output=Path(folder, "figure.png")),
@@ -80,12 +80,12 @@ def main() -> None:
     """Time it all, on a machine that should be idle."""
     study = Study("workflow", __doc__)
     sizes = [(2, 100)] if study.quick else [(10, 100), (1_000, 100), (1, 10_000_000)]
-    rows = study.run(reports, [{"runs": runs, "rows": rows} for runs, rows in sizes])
+    rows = study.run(reports, [{"runs": runs, "episodes": count} for runs, count in sizes])
     cases = [{"command": name, "runs": runs} for runs in GRIDS for name in ("train", "sweep")]
     rows += study.run(training, [] if study.quick else cases)
     figure, [axes] = panels(1)
     for command in distinct(rows, "command"):
-        where = {"command": command} | ({} if command in ("train", "sweep") else {"rows": 100})
+        where = {"command": command} | ({} if command in ("train", "sweep") else {"episodes": 100})
         axes.loglog(*(select(rows, x, **where) for x in ("runs", "seconds")), "o-", label=command)
     axes.set(xlabel="runs", ylabel="seconds")
     axes.legend(frameon=False)
