@@ -77,6 +77,7 @@ def test_bootstrapping_solves_deep_sea_where_dithering_does_not():
 def test_a_seed_repeats_exactly_whatever_the_chunks_and_its_neighbours(env, monkeypatch):
     pair = train(env, seed=4, num_seeds=2)
     monkeypatch.setattr(seeds, "CHUNK_SECONDS", 0)
+    monkeypatch.setattr(seeds, "SECONDS_PER_SEED", 0)
     alone = train(env, seed=5)
     assert_same_weights(pair.policy(5), alone.policy(5))
     for name in ("episodes", "evaluations", "values"):

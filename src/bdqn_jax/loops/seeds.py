@@ -22,6 +22,8 @@ from bdqn_jax.settings.definitions import Config
 from bdqn_jax.types import Metrics, Tree
 
 CHUNK_SECONDS = 1.0
+SECONDS_PER_SEED = 0.02
+"""A chunk of many seeds lasts this much for each, or their fixed costs would fill it."""
 
 
 class Member(NamedTuple):
@@ -127,7 +129,7 @@ class Seeds:
             seconds, tick = max(hosts.share(time.monotonic() - began)), end
             yield Chunk(end, ticks, seconds, outcomes)
             # Ticks cost far more once learning starts, so the pace is found anew there.
-            fitting = int(CHUNK_SECONDS * ticks / seconds)
+            fitting = int(max(CHUNK_SECONDS, SECONDS_PER_SEED * len(outcomes)) * ticks / seconds)
             pace = 1 if end == warm else max(1, min(8 * max(ticks, pace // 8), fitting))
 
     def copies(self, part: Callable[[State], Tree], slots: Container[int]) -> dict[int, Tree]:
