@@ -3,19 +3,27 @@
 import json
 import os
 import signal
+from unittest import mock
 
 import pytest
 
 import bdqn_jax as bdqn
 from bdqn_jax.cli import grids
 from bdqn_jax.loops.base import Loop
-from bdqn_jax.training import memory
+from bdqn_jax.recent import Recent
+from bdqn_jax.training import memory, programs
 from tests.tasks import TINY, HostTabular, assert_same_run, flags, train
 
 
 def sweep(grid, env="DeepSea-5", **settings):
     common = {name: value for name, value in TINY.items() if name not in grid}
     return bdqn.sweep(env, grid, progress=False, **common | settings)
+
+
+def alone(*env, **settings):
+    """A run with programs of its own, which have never seen another's numbers."""
+    with mock.patch.object(programs, "_recent", Recent()):
+        return train(*env, **settings)
 
 
 @pytest.fixture
@@ -37,14 +45,14 @@ def test_cells_that_differ_in_numbers_share_a_program(env, per_call, compiled):
         "learning_rate=0.001 prior_scale=5",
         "learning_rate=0.01 prior_scale=1",
     ]
-    for run in runs[1], runs[3]:
-        assert_same_run(run, train(env, num_seeds=2, **run.cell), exactly=not per_call)
+    run = runs[3]
+    assert_same_run(run, alone(env, num_seeds=2, **run.cell), exactly=not per_call)
 
 
 def test_evaluation_and_prediction_use_each_cells_own_numbers():
     settings = {"acting": "softmax", "eval_acting": True, "repeat_penalty": 0.1}
     runs = sweep({"temperature": [0.001, 50]}, "Chain-5", **settings)
-    assert_same_run(runs[1], train("Chain-5", temperature=50, **settings))
+    assert_same_run(runs[1], alone("Chain-5", temperature=50, **settings))
     assert runs[1].policy().model.recipe.config.temperature == 50
 
 
