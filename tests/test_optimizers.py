@@ -9,7 +9,6 @@ import pytest
 
 import bdqn_jax as bdqn
 
-pytestmark = pytest.mark.core
 STATES, ACTIONS = gymnasium.spaces.Discrete(30), gymnasium.spaces.Discrete(2)
 SMALL = {"num_heads": 2, "hidden_sizes": 4}
 

@@ -17,7 +17,6 @@ from bdqn_jax.spaces.observations import Field
 from bdqn_jax.types import Metrics, Transition
 from tests.tasks import loop_of, opened
 
-pytestmark = pytest.mark.core
 GAMMA = 0.5
 
 

@@ -98,7 +98,6 @@ def test_a_run_survives_sigterm_to_one_process_and_then_its_death(tmp_path):
     assert run.policy().predict(np.zeros(4)) in (0, 1)
 
 
-@pytest.mark.core
 def test_from_python_processes_hold_the_same_parameters_and_fail_together(tmp_path):
     with pair("-m", "tests.devices.member", folders=[tmp_path] * 2) as processes:
         (first, err, status), (second, _, other_status) = outcomes(processes)

@@ -86,7 +86,9 @@ def _visits(rivals: list[Group], panels: list[Axes]) -> None:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(4, integer=True))
     panels[0].set(xlabel="column", ylabel="row")
-    panels[0].figure.colorbar(image, ax=panels, label="visits per seed", format="%g", pad=0.01)
+    panels[0].figure.colorbar(
+        image, ax=panels, label="visits per seed", format="%g", pad=0.01, panchor=False
+    )
 
 
 def _label(axes: Axes, title: str, quantity: str) -> None:

@@ -22,7 +22,7 @@ COLUMNS = 3
 FEW_POINTS = 6
 MAX_NAMED, MAX_BANDS = 20, 10
 """With more labels than the first, only so many as the second are named, and the rest are grey."""
-_CHARACTERS_PER_INCH, _LINE_INCHES = 14, 0.2
+_CHARACTERS_PER_INCH, _LINE_INCHES = 13, 0.2
 
 
 class NotebookFigure(Figure):
@@ -63,7 +63,7 @@ class Lines:
     def add_legend(self, figure: Figure, title: str) -> None:
         """Put the legend below the panels, in room that is added for it."""
         width, height = figure.get_size_inches()
-        width = max(width, 7.5) if len(self.named) > MAX_BANDS else width
+        width = max(width, 7.5 if len(self.named) > MAX_BANDS else 6.5)
         room = int(width * _CHARACTERS_PER_INCH)
         entries = [
             *self.named.items(),
