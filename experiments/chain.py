@@ -24,10 +24,6 @@ ZERO_START = {f"{name}, zero start": own | {"head": ZERO_HEAD} for name, own in 
 HARDER: dict[str, Row] = {
     **{f"{name}, shuffled": settings | SHUFFLED for name, settings in PAPER.items()},
     "bootstrapped, shuffled, priors": SHUFFLED | {"prior_scale": 1},
-    **{
-        f"{name}, shuffled, 4x updates": PAPER[name] | SHUFFLED | {"steps_per_update": 1}
-        for name in ("bootstrapped", "ensemble")
-    },
     "bootstrapped, one-hot": {"env_args": {"features": "one-hot"}},
 }
 EPISODES = 2_000
