@@ -22,7 +22,7 @@ class Visit(NamedTuple):
     next_cells: Int[Array, "E F"]
     novelty: Float[Array, "E"]
     off_policy: Any = False
-    """Whether the action was taken to explore, against the heads' advice."""
+    """Whether returns end before this step, as when it explored against the heads' advice."""
 
 
 class Transition(NamedTuple):

@@ -141,7 +141,8 @@ class Agent:
             counts, cells, visit = parts.explorer.observe(
                 state.explorer.counts, state.learner.weights, step, self._steps(state, later=1)
             )
-            step = step._replace(visit=visit._replace(off_policy=state.acting.off_policy))
+            off_policy = visit.off_policy | state.acting.off_policy
+            step = step._replace(visit=visit._replace(off_policy=off_policy))
             state = state._replace(
                 explorer=state.explorer._replace(counts=counts),
                 learner=state.learner._replace(cells=cells),

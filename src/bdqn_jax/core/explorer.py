@@ -18,7 +18,7 @@ from bdqn_jax.core.learner import CellRates, Learner, LearnerState
 from bdqn_jax.core.planner import RECENT_STEPS, Planner, PlannerState, trusted
 from bdqn_jax.core.values import Weights
 from bdqn_jax.networks.encoding import FieldStatistics
-from bdqn_jax.spaces import Sizes
+from bdqn_jax.spaces import Sizes, observations
 from bdqn_jax.types import Batch, Key, Number, Transition, Tree, Visit
 
 STAMPS = 4_096
@@ -163,7 +163,10 @@ class Explorer:
             paid=paid,
             paid_share=counts.paid_share + shift / jnp.maximum(step.ended.sum(), RECENT_EPISODES),
         )
-        return counts, found, Visit(before, after, novelty)
+        # Among few states with random steps, a long return keeps the errors of an earlier policy.
+        is_random = (times[:, 0] > FAMILIAR) & (counts.planner.trust[0] == 0)
+        ends_returns = is_random & observations.is_index(self.cells.encoder.space)
+        return counts, found, Visit(before, after, novelty, ends_returns)
 
     def learn(self, state: ExplorerState, statistics: FieldStatistics, batch: Batch) -> Tree:
         """The learner after an update on a batch whose rewards are novelty."""
