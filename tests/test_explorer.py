@@ -226,6 +226,7 @@ def test_returns_take_one_step_among_familiar_states_only_if_those_follow_at_ran
     settings = {"num_envs": 1, "buffer_size": 800, "torso_sizes": 4, "gamma": 0.5}
     agent = bdqn.make_agent(Discrete(5), Discrete(1), **settings)
     states = np.random.default_rng(0).integers(5, size=801) if is_random else np.arange(801) % 5
-    steps = bdqn.Transition(states[:-1], np.zeros(800, int), 1.0, states[1:], False, False)
+    ends = np.arange(800) % 20 == 19
+    steps = bdqn.Transition(states[:-1], np.zeros(800, int), 1.0, states[1:], False, ends)
     batch = agent.transitions(agent.fill(agent.init(jax.random.key(0)), steps))
     assert batch.discount[np.array([10, 790])].tolist() == [0.5**4, 1 if is_random else 0.5**4]
