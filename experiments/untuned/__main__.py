@@ -138,7 +138,7 @@ def draw(rows: list[Row]) -> Figure:
     axes.spines[:].set_visible(False)
     axes.invert_yaxis()
     axes.margins(0.01)
-    axes.set_title("Seeds that solved each task. For the seas (N = 30), also their mean episodes")
+    axes.set_title("Mean episodes to solve a sea, and seeds that solved each task\nBlank: not run")
     return figure
 
 
