@@ -45,8 +45,8 @@ def test_cells_that_differ_in_numbers_share_a_program(env, per_call, compiled):
         "learning_rate=0.001 prior_scale=5",
         "learning_rate=0.01 prior_scale=1",
     ]
-    run = runs[3]
-    assert_same_run(run, alone(env, num_seeds=2, **run.cell), exactly=not per_call)
+    for run in runs[1], runs[3]:
+        assert_same_run(run, alone(env, num_seeds=2, **run.cell), exactly=not per_call)
 
 
 def test_evaluation_and_prediction_use_each_cells_own_numbers():

@@ -156,7 +156,8 @@ def with_earlier(rows: list[Row], path: Path) -> list[Row]:
 
     lines = path.read_text().splitlines() if path.exists() else []
     earlier = [{name: value(text) for name, text in row.items()} for row in csv.DictReader(lines)]
-    rows = [row for row in earlier if place(row) not in {*map(place, rows)}] + rows
+    measured = {*map(place, rows)}
+    rows = [row for row in earlier if place(row) not in measured] + rows
     tasks = [(suite, task.name) for suite, own in SUITES.items() for task in own]
     order = {task: number for number, task in enumerate(tasks)}
     return sorted(

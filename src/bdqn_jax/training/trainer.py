@@ -158,9 +158,8 @@ class Trainer:
         def tell() -> None:
             for run, archive in self._runs.items():
                 if self._hooks.callback or archive.path:
-                    archive.log(
-                        reports := [*map(report, live[run], news[run], strict=False)], news[run]
-                    )
+                    reports = [*map(report, live[run], news[run], strict=True)]
+                    archive.log(reports, news[run])
                     for each in reports if self._hooks.callback else ():
                         self._hooks.callback(each)  # type: ignore[misc]
 
