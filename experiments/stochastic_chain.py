@@ -48,8 +48,8 @@ class StochasticChain(bdqn.JaxEnv):
         state = after, time + 1, regret + jnp.asarray(GAPS)[time, place, action]
         return state, after, jnp.asarray(REWARDS)[place, action], False, time + 1 == HORIZON
 
-    def tally(self, state: Any) -> jax.Array:
-        return state[2]
+    def info(self, state: Any, layout: None) -> Row:
+        return {"regret": state[2]}
 
 
 def posterior_sample(rng: np.random.Generator, moves: np.ndarray, paid: np.ndarray) -> Any:
@@ -88,47 +88,36 @@ def tabular_regret(agent: str, episodes: int, seed: int) -> np.ndarray:
     return regret.cumsum()
 
 
-def regret(agent: str, episodes: int, seeds: int) -> list[Row]:
-    """Each seed's cumulative regret at evenly spaced episodes."""
-    every, rows = episodes // POINTS, []
-    if agent in TABULAR:
-        curves = [tabular_regret(agent, episodes, seed) for seed in range(seeds)]
-        marks = range(every, episodes + 1, every)
-        return [
-            {"seed": s, "episode": e, "regret": c[e - 1]}
-            for e in marks
-            for s, c in enumerate(curves)
-        ]
-
-    def note(history: Any) -> bool:
-        rows.append(
-            {"seed": history.seed, "episode": len(history.episodes), "regret": history.tally}
-        )
-        return False
-
-    bdqn.train(
+def neural_regrets(study: Study, agents: list[str], episodes: int, seeds: int) -> dict[str, Any]:
+    """Each agent's cumulative regret, [seeds, episodes]."""
+    runs = study.sweep(
         StochasticChain(),
+        {"agent": {name: NEURAL[name] for name in agents}},
         preset="chain",
         steps_per_update=1,
         target_period=20,
         gamma=0.95,
         total_timesteps=episodes * HORIZON,
         num_seeds=seeds,
-        eval_every=every * HORIZON,
-        eval_episodes=0,
-        stop=note,
-        progress=False,
-        **NEURAL[agent],
+        eval_every=0,
     )
-    return rows
+    return {
+        run.cell["agent"]: run.info["value"].reshape(-1, seeds).T.cumsum(axis=1) for run in runs
+    }
 
 
 def main() -> None:
     """Neural and tabular agents, on the same measure."""
     study = Study("stochastic_chain", __doc__)
-    agents = ["bootstrapped", *TABULAR] if study.quick else [*NEURAL, *TABULAR]
-    size = {"episodes": 50, "seeds": 2} if study.quick else {"episodes": 1_000, "seeds": 8}
-    rows = study.run(regret, [{"agent": agent} | size for agent in agents])
+    neural, episodes, seeds = (["bootstrapped"], 50, 2) if study.quick else ([*NEURAL], 1_000, 8)
+    agents = neural_regrets(study, neural, episodes, seeds)
+    agents |= {x: [tabular_regret(x, episodes, seed) for seed in range(seeds)] for x in TABULAR}
+    rows = [
+        {"agent": agent, "seed": seed, "episode": episode, "regret": curve[episode - 1]}
+        for agent, curves in agents.items()
+        for episode in range(episodes // POINTS, episodes + 1, episodes // POINTS)
+        for seed, curve in enumerate(curves)
+    ]
 
     answer, (figure, [axes]) = [], panels(1)
     for agent in agents:

@@ -59,9 +59,9 @@ class Study:
             rows += [case | row for row in saved["rows"]]
         return rows
 
-    def sweep(self, env: Any, grid: Any, **settings: Any) -> list[bdqn.Run]:
-        """Train a grid in a folder of its own, from where it was left."""
-        folder = self.folder(env if isinstance(env, list) else None, [*grid.items()], settings)
+    def sweep(self, env: Any, grid: Any, name: str = "", **settings: Any) -> list[bdqn.Run]:
+        """Train a grid from where it was left. A `name` tells two objects of one class apart."""
+        folder = self.folder(name, env, [*grid.items()], settings)
         runs = bdqn.sweep(env, grid, run_dir=folder, resume=True, **settings)
         self.seconds += sum(run.summary["wall_seconds"] for run in runs)
         return runs

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -167,3 +169,19 @@ def test_three_commands_lead_to_a_figure_and_a_table(tmp_path, bdqn_command):
     assert (
         "Give the folder of one of its cells" in bdqn_command("train", "--init-from", tmp_path)[2]
     )
+
+
+def test_a_sweep_that_is_killed_while_it_saves_resumes_exactly(tmp_path):
+    """The kill comes between two cells' checkpoints, so they go on from different steps."""
+    script = f"""
+import os
+from bdqn_jax import storing
+from tests.test_sweeps import sweep
+calls, write = [], storing.write
+storing.write = lambda *x: os.kill(os.getpid(), 9) if len(calls) == 3 else calls.append(write(*x))
+sweep({{"gamma": [0.9, 0.5]}}, run_dir={str(tmp_path)!r})
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert [run.summary["steps"] for run in bdqn.load_sweep(tmp_path)] == [400, 200]
+    for run in bdqn.resume(tmp_path, progress=False):
+        assert_same_run(run, train(**run.cell))

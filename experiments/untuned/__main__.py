@@ -43,12 +43,11 @@ class Untuned:
         """Whether a task passes `--only`."""
         return any(text in name for text in self.study.arguments.only or [""])
 
-    def run(self, suite: str, task: Task, agent: str, settings: Row) -> list[Row]:
-        """An agent's seeds on a task."""
+    def run(self, suite: str, task: Task, agents: dict[str, Row]) -> list[Row]:
+        """Some agents' seeds on a task."""
         if self.study.quick:
             task = task._replace(seeds=1, steps=600)
-        rows = self.study.run(suites.trial, [{"suite": suite, "task": task, "settings": settings}])
-        return [row | {"agent": agent, "task": task.name} for row in rows]
+        return suites.trial(self.study, suite, task, agents)
 
     def tasks(self, names: dict[str, list[str]]) -> Iterator[tuple[str, Task]]:
         """Some tasks of some suites, with few seeds."""
@@ -60,23 +59,23 @@ class Untuned:
     def baselines(self) -> Iterator[Row]:
         """Each with whichever of its candidates solves the most in tuning; the first, in a tie."""
         tuning = [task._replace(seeds=1) for task in SUITES["sparse"] if task.name in TUNED_ON]
+        chosen = {}
         for name, candidates in BASELINES.items():
-            solved = []
-            for candidate in candidates:
-                settings = {"algorithm": name, "seed": 100} | candidate
-                rows = [row for t in tuning for row in self.run("sparse", t, name, settings)]
-                solved.append(sum(row["solved"] for row in rows))
-                yield from (row | {"suite": "tuning"} for row in rows)
-            for suite, task in self.tasks(COMPARED):
-                settings = {"algorithm": name} | candidates[np.argmax(solved)]
-                yield from self.run(suite, task, name, settings)
+            own = {str(n): {"algorithm": name} | each for n, each in enumerate(candidates)}
+            tuned = {number: settings | {"seed": 100} for number, settings in own.items()}
+            rows = [row for task in tuning for row in self.run("sparse", task, tuned)]
+            chosen[name] = own[max(own, key=lambda n: sum(select(rows, "solved", agent=n)))]
+            yield from (row | {"suite": "tuning", "agent": name} for row in rows)
+        for suite, task in self.tasks(COMPARED):
+            yield from self.run(suite, task, chosen)
 
     def ablation(self) -> Iterator[Row]:
         """Only MiniGrid has elements to count, and a memory."""
-        for name, change in ABLATIONS.items():
-            for suite, task in self.tasks(ABLATED):
-                if suite == "minigrid" or not {"count_elements", "repeat_penalty"} & {*change}:
-                    yield from self.run(suite, task, name, change)
+        general = {
+            k: v for k, v in ABLATIONS.items() if not {"count_elements", "repeat_penalty"} & {*v}
+        }
+        for suite, task in self.tasks(ABLATED):
+            yield from self.run(suite, task, ABLATIONS if suite == "minigrid" else general)
 
     def bsuite(self) -> Iterator[Row]:
         """Each setting's score."""
@@ -88,8 +87,7 @@ class Untuned:
 
     def montezuma(self) -> Iterator[Row]:
         """Two seeds."""
-        cases = [{"seed": seed, "steps": 2_000_000} for seed in range(2)]
-        for row in self.study.run(suites.montezuma, cases):
+        for row in suites.montezuma(self.study):
             yield row | {"suite": "montezuma", "task": "MontezumaRevenge-v5", "agent": "explorer"}
 
     def part(self, name: str) -> Iterator[Row]:
@@ -98,7 +96,7 @@ class Untuned:
             yield from getattr(self, name)()
         for task in SUITES.get(name, ()):
             if self.wanted(task.name):
-                yield from self.run(name, task, "explorer", {})
+                yield from self.run(name, task, {"explorer": {}})
 
 
 def cell(rows: list[Row], suite: str, task: str, agent: str) -> str:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import bdqn_jax as bdqn
-from experiments.study import Row
+from experiments.study import Row, Study
 from experiments.untuned.tasks import TASKS, Sea
 
 EPISODES = 100
@@ -73,31 +73,46 @@ def environment(suite: str, task: Task) -> tuple[Any, float | None]:
     return env, env.good
 
 
-def trial(suite: str, task: Task, settings: Row) -> list[Row]:
-    """Each seed's episodes or steps to the first good check; or else its final return."""
+def trial(study: Study, suite: str, task: Task, agents: dict[str, Row]) -> list[Row]:
+    """Each agent's and seed's episodes or steps to the first good check; or its final return."""
     env, good = environment(suite, task)
-    settings = BUDGETS.get(suite, {}) | settings | {"eval_every": task.check_every}
+    settings = BUDGETS.get(suite, {}) | {"eval_every": task.check_every}
+    settings |= {"num_seeds": task.seeds, "total_timesteps": task.steps}
     if task.target:
         settings |= {"eval_episodes": EPISODES, "stop": lambda h: h.votes["return"][-1] >= good}
-    run = bdqn.train(
-        env, num_seeds=task.seeds, total_timesteps=task.steps, progress=False, **settings
-    )
     rows = []
-    for seed, own in zip(run.config.seeds, run.summary["seeds"], strict=True):
-        if task.target:
-            value, score = own["steps" if suite == "minigrid" else "episodes"], own["eval_return"]
-        else:
-            count = EPISODES * (10 if suite == "classic" else 1)
-            value = score = bdqn.evaluate(run, seed=seed, episodes=count)["mean_return"]
-        solved = None if good is None else bool(score >= good)
-        rows.append({"seed": seed, "value": value, "return": score, "solved": solved})
+    for run in study.sweep(env, {"agent": agents}, f"{suite} {task.name}", **settings):
+        agent = run.cell["agent"]
+        if run.failure:
+            raise bdqn.BdqnError(f"{agent} on {task.name}: {run.failure}")
+        for own in run.summary["seeds"]:
+            if task.target:
+                value, score = (
+                    own["steps" if suite == "minigrid" else "episodes"],
+                    own["eval_return"],
+                )
+            else:
+                count = EPISODES * (10 if suite == "classic" else 1)
+                value = score = bdqn.evaluate(run, seed=own["seed"], episodes=count)["mean_return"]
+            row = {
+                "suite": suite,
+                "task": task.name,
+                "settings": agents[agent],
+                "seed": own["seed"],
+            }
+            row |= {
+                "value": value,
+                "return": score,
+                "solved": None if good is None else score >= good,
+            }
+            rows.append(row | {"agent": agent})
     return rows
 
 
-def montezuma(seed: int, steps: int, **settings: Any) -> list[Row]:
+def montezuma(study: Study) -> list[Row]:
     """How many of the last 100 training games got the key, which is the first thing that pays."""
-    run = bdqn.train(
-        "MontezumaRevenge-v5", seed=seed, total_timesteps=steps, eval_every=0, **settings
+    runs = study.sweep(
+        "MontezumaRevenge-v5", {"seed": [0, 1]}, total_timesteps=2_000_000, eval_every=0
     )
-    last = run.returns()[-100:]
-    return [{"value": int((last > 0).sum()), "solved": bool((last > 0).sum() > 50)}]
+    keys = {run.config.seed: int((run.returns()[-100:] > 0).sum()) for run in runs}
+    return [{"seed": seed, "value": count, "solved": count > 50} for seed, count in keys.items()]
