@@ -63,6 +63,9 @@ class Study:
         """Train a grid from where it was left. A `name` tells two objects of one class apart."""
         folder = self.folder(name, env, [*grid.items()], settings)
         runs = bdqn.sweep(env, grid, run_dir=folder, resume=True, **settings)
+        for run in runs:
+            if run.failure:  # A sweep goes on without such a cell, and a study's table must not.
+                raise bdqn.BdqnError(f"{run.label} on {run.config.env}: {run.failure}")
         self.seconds += sum(run.summary["wall_seconds"] for run in runs)
         return runs
 

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import scipy.stats
 
+import bdqn_jax as bdqn
 from experiments import bandits, stochastic_chain
 from experiments.study import Study
 from experiments.untuned import bsuite
+from tests.tasks import TINY
 
 NAMES = "atari bandits chain critique masks overestimation regression speed stochastic_chain"
 
@@ -36,6 +38,12 @@ def test_an_interrupted_study_repeats_no_finished_trial(tmp_path, monkeypatch):
         Study("study", "").run(trial, [{"n": 1}, {"n": 2}])
     rows = Study("study", "").run(trial, [{"n": 1}, {"n": 2}])
     assert (calls, rows) == ([1, 2, 2], [{"n": 1, "square": 1}, {"n": 2, "square": 4}])
+
+
+def test_a_study_reports_no_cell_that_has_failed(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["study", "--output", str(tmp_path)])
+    with pytest.raises(bdqn.BdqnError, match="diverged"):
+        Study("study", "").sweep("DeepSea-5", {"learning_rate": [1e30]}, **TINY)
 
 
 def test_posteriors_equal_bayes_rule_by_scipy():

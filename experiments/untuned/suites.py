@@ -83,30 +83,22 @@ def trial(study: Study, suite: str, task: Task, agents: dict[str, Row]) -> list[
     rows = []
     for run in study.sweep(env, {"agent": agents}, f"{suite} {task.name}", **settings):
         agent = run.cell["agent"]
-        if run.failure:
-            raise bdqn.BdqnError(f"{agent} on {task.name}: {run.failure}")
+        case = {"suite": suite, "task": task.name, "settings": agents[agent]}
         for own in run.summary["seeds"]:
-            if task.target:
-                value, score = (
-                    own["steps" if suite == "minigrid" else "episodes"],
-                    own["eval_return"],
-                )
-            else:
-                count = EPISODES * (10 if suite == "classic" else 1)
-                value = score = bdqn.evaluate(run, seed=own["seed"], episodes=count)["mean_return"]
-            row = {
-                "suite": suite,
-                "task": task.name,
-                "settings": agents[agent],
-                "seed": own["seed"],
-            }
-            row |= {
-                "value": value,
-                "return": score,
-                "solved": None if good is None else score >= good,
-            }
-            rows.append(row | {"agent": agent})
+            value, score = _measured(run, own, suite, task)
+            solved = None if good is None else score >= good
+            row = {"seed": own["seed"], "value": value, "return": score, "solved": solved}
+            rows.append(case | row | {"agent": agent})
     return rows
+
+
+def _measured(run: bdqn.Run, seed: Row, suite: str, task: Task) -> tuple[float, float]:
+    """The suite's measure for one of a summary's seeds, and its last return."""
+    if task.target:
+        return seed["steps" if suite == "minigrid" else "episodes"], seed["eval_return"]
+    count = EPISODES * (10 if suite == "classic" else 1)
+    score = bdqn.evaluate(run, seed=seed["seed"], episodes=count)["mean_return"]
+    return score, score
 
 
 def montezuma(study: Study) -> list[Row]:
