@@ -1,6 +1,7 @@
 """The default agent's parts against plain oracles, and what it finds with no settings."""
 
 import collections
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -92,20 +93,24 @@ def told(state, cells, actions, next_cells, terminated=False, legal=None):
     return PLANNER.observe(state, step, cells[:, None], next_cells[:, None], ~flags[:, None])
 
 
-@jax.jit
-def swept(state):
+@functools.partial(jax.jit, static_argnums=1)
+def swept(state, sweep=PLANNER.latest_first):
+    def once(_, own):
+        return own._replace(distance=sweep(own, jnp.array([40])))
+
     state = state._replace(predicted=jnp.full(1, 9.0), tested=jnp.full(1, 9.0))
-    return jax.lax.fori_loop(0, 300, lambda _, own: PLANNER.sweep(own, jnp.array([40])), state)
+    return jax.lax.fori_loop(0, 300, once, state)
 
 
+@pytest.mark.parametrize("sweep", [PLANNER.latest_first, PLANNER.all_at_once])
 @pytest.mark.parametrize("seed", range(3))
-def test_the_planners_distances_are_shortest_paths_to_an_untried_action(seed):
+def test_the_planners_distances_are_shortest_paths_to_an_untried_action(seed, sweep):
     rng = np.random.default_rng(seed)
     cells, actions = np.divmod(rng.permutation(80), 2)
     next_cells, graph = rng.integers(40, size=78), np.zeros((40, 40))
     graph[cells[2:], next_cells] = 1
     steps = scipy.sparse.csgraph.shortest_path(graph)[:, cells[:2]].min(axis=1)
-    state = swept(told(PLANNER.init(), cells[2:], actions[2:], next_cells))
+    state = swept(told(PLANNER.init(), cells[2:], actions[2:], next_cells), sweep)
     expected = np.minimum(steps, planner.DETOUR * np.log(2))
     np.testing.assert_allclose(state.distance[:40], expected, rtol=1e-5)
 

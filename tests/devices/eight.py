@@ -86,9 +86,9 @@ def test_each_spread_seed_matches_that_seed_alone_over_100_updates(env):
 
 
 def test_a_data_parallel_run_with_stateful_components_resumes_exactly(tmp_path):
-    whole = train(num_envs=8, **STATEFUL)
+    whole = train(num_envs=8, parallel="data", **STATEFUL)
     assert "data-parallel" in whole.summary["placement"]
-    train(num_envs=8, total_timesteps=320, run_dir=tmp_path, **STATEFUL)
+    train(num_envs=8, parallel="data", total_timesteps=320, run_dir=tmp_path, **STATEFUL)
     resumed = bdqn.resume(tmp_path, total_timesteps=600, progress=False, **STATEFUL)
     np.testing.assert_array_equal(resumed.episodes, whole.episodes)
     assert_same_weights(resumed.policy(), whole.policy())
@@ -97,14 +97,20 @@ def test_a_data_parallel_run_with_stateful_components_resumes_exactly(tmp_path):
 
 def test_the_default_agent_explores_data_parallel():
     sizes = {"num_envs": 8, "torso_sizes": 8, "hidden_sizes": (), "total_timesteps": 1_200}
-    run = train("DeepSea-8", algorithm="explorer", eval_every=1_200, **sizes)
+    run = train("DeepSea-8", algorithm="explorer", parallel="data", eval_every=1_200, **sizes)
     assert "data-parallel" in run.summary["placement"] and run.solved_at()
 
 
 def test_the_baselines_run_data_parallel_on_the_host_loop():
     settings = {"bonus": "rnd", "sampler": "prioritized", "dithering": "ez-greedy"}
+    settings["parallel"] = "data"
     run = train("CartPole-v1", num_envs=8, total_timesteps=160, noisy_layers=True, **settings)
     assert "data-parallel" in run.summary["placement"] and np.isfinite(run.values["value"]).all()
+
+
+@pytest.mark.parametrize(("batch_size", "shards"), [(64, 1), (2_040, 1), (2_048, 8)])
+def test_only_a_large_seed_is_spread_unasked(batch_size, shards):
+    assert Placement.choose(bdqn.Config(num_envs=16, batch_size=batch_size)).shards == shards
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from bdqn_jax.envs import survey
 from bdqn_jax.envs.registry import Environment
 from bdqn_jax.errors import BdqnError, suggestion
 from bdqn_jax.loops.compiled import CompiledLoop
+from bdqn_jax.loops.schedule import BLOCK_SIZE
 from bdqn_jax.parallel import devices, hosts
 from bdqn_jax.parallel.placement import Placement
 from bdqn_jax.runs import files
@@ -126,7 +127,8 @@ def _training(env: str, settings: Row, seconds: float) -> tuple[Row, Recipe]:
 
 def _noise(workload: Workload, settings: Row) -> tuple[Environment, Recipe]:
     env = Noise(workload.obs_shape, workload.num_actions)
-    return survey.new_run(env, [parse(workload.settings | {"buffer_size": 4_096}), parse(settings)])
+    own = {"buffer_size": 4_096, "steps_per_update": jax.device_count() / BLOCK_SIZE}
+    return survey.new_run(env, [parse(workload.settings | own), parse(settings)])
 
 
 def _updates(env: Environment, recipe: Recipe, placement: Placement, seconds: float) -> Row:
@@ -139,18 +141,24 @@ def _updates(env: Environment, recipe: Recipe, placement: Placement, seconds: fl
     seeds = recipe.config.seeds[: placement.seeds]
     group = loop.start(seeds, loop.init(seeds), 0, [])
 
-    def timed(ticks: int, updates: int) -> float:
+    def timed(updates: np.ndarray) -> float:
         began = time.perf_counter()
-        group.advance(np.full(ticks, updates, np.int32), 0, range(len(seeds)))
+        group.advance(updates.astype(np.int32), 0, range(len(seeds)))
         jax.block_until_ready(group.state)
         return max(hosts.share(time.perf_counter() - began))
 
-    timed(min(64, loop.max_ticks), 0)
+    def work(count: int) -> np.ndarray:
+        return np.tile(loop.block.pattern, count) if loop.block else np.array([count])
+
+    timed(np.zeros(min(64, loop.max_ticks)))
+    timed(work(1))
     count = 1
-    while (elapsed := timed(1, count)) < seconds / 8:
+    while (elapsed := timed(work(count))) < seconds / 8:
         count *= 2
-    count = max(1, round(count * seconds / elapsed / 3))
-    speed = placement.seeds * count / float(np.median([timed(1, count) for _ in range(3)]))
+    updates = work(max(1, round(count * seconds / elapsed / 3)))
+    speed = (
+        placement.seeds * int(updates.sum()) / float(np.median([timed(updates) for _ in range(3)]))
+    )
     sent = limits.bytes_sent(loop.programs["chunk"].as_text(), placement.device_count)
     return {
         "devices": placement.device_count,
@@ -173,7 +181,8 @@ def _scaling(workload: Workload, settings: Row, seconds: float) -> list[Row]:
     ]:
         size = recipe.config.batch_size * (count if kind == "weak" else 1)
         if size % count == 0:
-            sized = recipe.with_settings(batch_size=size, num_envs=count, num_seeds=1)
+            sizes = {"num_envs": count, "steps_per_update": count / BLOCK_SIZE}
+            sized = recipe.with_settings(batch_size=size, num_seeds=1, **sizes)
             row: Row = {"scaling": kind, "batch": size}
             row |= _updates(env, sized, Placement(shards=count), seconds)
             first = rows[0] if rows else row

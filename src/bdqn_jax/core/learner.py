@@ -1,12 +1,14 @@
 """The Bootstrapped DQN update, as a pure function of an explicit state."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from bdqn_jax.core import losses
 from bdqn_jax.core.cells import CellsState
@@ -136,7 +138,7 @@ class Learner:
                 td_loss=losses.masked_loss(self.loss, td_error, batch.mask),
                 td_error=td_error,
                 q_taken=q_taken,
-                target=jax.lax.stop_gradient(q_taken + td_error),
+                target=lax.stop_gradient(q_taken + td_error),
                 gamma=self.gamma,
                 q=q,
                 params=params,
@@ -157,8 +159,9 @@ class Learner:
         age = (state.target_age + 1) % self.target_period
         state = state._replace(
             params=params._replace(cell_values=table),
-            target=state.target and self._copied(params, state.target, age),
-            average=state.average and self._averaged(params, state, age),
+            target=state.target and _when(age == 0, lambda: params, state.target),
+            average=state.average
+            and _when(age == 0, lambda: self._averaged(params, state), state.average),
             opt_state=opt_state,
             objective=objective,
             updates=jnp.asarray(optax.safe_increment(state.updates)),
@@ -166,14 +169,18 @@ class Learner:
         )
         return state, metrics
 
-    def _copied(self, params: Params, target: Params, age: Array) -> Tree:
-        return optax.periodic_update(params, target, age, self.target_period)
-
-    def _averaged(self, params: Params, state: LearnerState, age: Array) -> Tree:
+    def _averaged(self, params: Params, state: LearnerState) -> Tree:
         """It moves only as the targets are copied, so it costs little."""
         rate = jnp.minimum(self.target_period / (self.averaging * state.updates), 1)
-        return jax.lax.cond(
-            age == 0,
-            lambda: optax.incremental_update(params, state.average, rate),
-            lambda: state.average,
-        )
+        return optax.incremental_update(params, state.average, rate)
+
+
+def _when(is_due: Bool[Array, ""], new: Callable[[], Tree], old: Tree) -> Tree:
+    """`new()` or `old`. At a branch a GPU's host would wait, so there both are computed."""
+
+    def select() -> Tree:
+        return optax.tree.where(is_due, new(), old)
+
+    return lax.platform_dependent(
+        cuda=select, rocm=select, default=lambda: lax.cond(is_due, new, lambda: old)
+    )

@@ -20,6 +20,7 @@ NEVER = 2.0**24
 """The distance beyond an episode's end, and the tries of an illegal action."""
 BLOCK = 256
 """Rows that are backed up together. Every level's room is a multiple of it."""
+PASSES = 4
 RECENT_STEPS = 1_000
 UNSURE, SURE = 0.45, 0.7
 """The accuracy at which a level begins to be trusted, and at which it wholly is."""
@@ -115,7 +116,21 @@ class Planner:
         )
 
     def sweep(self, state: PlannerState, counts: Int[Array, "L"]) -> PlannerState:
-        """If a level is trusted, back up the distance of each of its cells, the latest first."""
+        """If a level is trusted, back up the distance of each of its cells."""
+        distance = lax.platform_dependent(
+            state, counts, cuda=self.all_at_once, rocm=self.all_at_once, default=self.latest_first
+        )
+        return state._replace(distance=distance)
+
+    def all_at_once(self, state: PlannerState, counts: Int[Array, "L"]) -> Float[Array, "rows"]:
+        """For a GPU, on which a whole table costs no more than a block."""
+        distance = state.distance
+        for _ in range(PASSES):
+            distance = _costs(distance, state.tries, state.successor).min(axis=1)
+        return jnp.where(state.trust.any(), distance, state.distance)
+
+    def latest_first(self, state: PlannerState, counts: Int[Array, "L"]) -> Float[Array, "rows"]:
+        """Only the blocks in use, in an order that carries news back from the frontier."""
         level, wanted = state.accuracy.argmax(), state.trust.any()
         first, blocks = jnp.asarray(self.cells.starts)[level], wanted * -(-counts[level] // BLOCK)
 
@@ -127,7 +142,7 @@ class Planner:
             best = _costs(distance, *own).min(axis=1)
             return lax.dynamic_update_slice_in_dim(distance, best, start, 0)
 
-        return state._replace(distance=lax.fori_loop(0, blocks, back_up, state.distance))
+        return lax.fori_loop(0, blocks, back_up, state.distance)
 
 
 def trusted(share: Array) -> Array:

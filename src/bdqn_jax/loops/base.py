@@ -15,6 +15,7 @@ from jaxtyping import Array, Int
 
 from bdqn_jax.core.agent import AgentState, Numbers
 from bdqn_jax.envs.registry import Environment
+from bdqn_jax.loops.schedule import Schedule
 from bdqn_jax.parallel import devices
 from bdqn_jax.parallel.placement import Placement, broadcast, on
 from bdqn_jax.settings import build
@@ -94,6 +95,8 @@ class Loop(abc.ABC):
         self.env, self.recipe, self.parts, self.placement = env, recipe, parts, placement
         self.config, self.agent = recipe.config, placement.wrap(build.agent(recipe, parts))
         self.max_ticks = max(1, min(MAX_CHUNK_TICKS, MAX_CHUNK_STEPS // self.config.num_envs))
+        self.block = Schedule(self.config).block if devices.on_gpu() else None
+        """If not None, steady learning has a program of its own, whose loops have fixed lengths."""
         self.programs: dict[str, Any] = {}
         self.traces_obs = observations.is_index(recipe.spaces.observation)
         self._init = jax.jit(placement.each_seed(lambda own: self._init_seed(*own)))
@@ -162,16 +165,17 @@ class Loop(abc.ABC):
         metrics = Metrics(jnp.float32(0), None, q_taken, extra)  # type: ignore[arg-type]
         return State(agent, metrics, layout=self.env.layout(Stream.LAYOUT.key(seed)))
 
-    def _learn(self, agent: AgentState, metrics: Metrics, updates: Int[Array, ""]) -> Tree:
-        """What some updates change of an agent, and the latest metrics."""
+    def _learn(self, state: State, updates: Int[Array, ""] | int) -> State:
+        """The state after some updates."""
+        agent = state.agent
 
         def update(_: Array, carry: Tree) -> Tree:
-            state, metrics = self.agent.learn(agent.with_learned(carry[0]))
-            return self.placement.after_update(state).learned, metrics._replace(td_error=None)  # type: ignore[arg-type]
+            own, metrics = self.agent.learn(agent.with_learned(carry[0]))
+            return self.placement.after_update(own).learned, metrics._replace(td_error=None)  # type: ignore[arg-type]
 
-        return lax.fori_loop(
-            0, updates, update, (self.placement.before_update(agent).learned, metrics)
-        )
+        start = self.placement.before_update(agent).learned, state.metrics
+        learned, metrics = lax.fori_loop(0, updates, update, start)
+        return state._replace(agent=agent.with_learned(learned), metrics=metrics)
 
     def _init_shapes(self) -> Tree:
         def each_seed(dtype: str) -> jax.ShapeDtypeStruct:

@@ -30,13 +30,15 @@ class CompiledLoop(Loop):
     """Runs a `JaxEnv`. A chunk's length is an argument, so one program serves every chunk."""
 
     def functions(self) -> dict[str, tuple[Any, tuple[Tree, ...]]]:
-        """One function runs a whole chunk."""
-        chunk = jax.jit(
-            self.placement.each_seed(self._chunk),
-            donate_argnums=0,
-            out_shardings=(self.shardings, None),
-        )
-        return {"chunk": (chunk, (self.shapes, np.zeros(self.max_ticks, np.int32), np.int32(0)))}
+        """`chunk` runs any ticks, and `steady` those of a block."""
+
+        def jitted(function: Any) -> Any:
+            each = self.placement.each_seed(function)
+            return jax.jit(each, donate_argnums=0, out_shardings=(self.shardings, None))
+
+        counts = np.zeros(self.max_ticks, np.int32), np.int32(0)
+        steady = {"steady": (jitted(self._steady), (self.shapes,))} if self.block else {}
+        return {"chunk": (jitted(self._chunk), (self.shapes, *counts))} | steady
 
     def start(self, seeds: Sequence[int], state: State, tick: int, layouts: list[Any]) -> SeedGroup:
         """The environments are part of the state, so a saved run goes on exactly."""
@@ -53,29 +55,42 @@ class CompiledLoop(Loop):
         world = World(*self._envs.reset(reset_key, state.layout, self.config.num_envs), key)
         return state._replace(world=world)
 
-    def _chunk(self, state: State, updates: Array, ticks: Int[Array, ""]) -> tuple[State, Trace]:
-        def tick(t: Int[Array, ""], carry: tuple[State, Trace]) -> tuple[State, Trace]:
-            (agent, metrics, (running, present, key), layout), trace = carry
-            key, step_key = jax.random.split(key)
-            agent, action = self.agent.act(agent, *present)
-            running, step = self._envs.step(step_key, running, present, action, layout)
-            obs = present.obs if self.traces_obs else None
-            trace = jax.tree.map(
-                lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, t, 0),
-                trace,
-                Trace(step.reward, step.ended, self.agent.heads(agent), obs, step.info),
-            )
-            agent = self.agent.observe(agent, step.transition(present, action))
-            learned, metrics = self._learn(agent, metrics, updates[t])
-            world = World(running, step.present, key)
-            return State(agent.with_learned(learned), metrics, world, layout), trace
+    def _tick(self, state: State) -> tuple[State, Trace]:
+        """Every environment takes a step."""
+        agent, (running, present, key) = state.agent, state.world
+        key, step_key = jax.random.split(key)
+        agent, action = self.agent.act(agent, *present)
+        running, step = self._envs.step(step_key, running, present, action, state.layout)
+        obs = present.obs if self.traces_obs else None
+        row = Trace(step.reward, step.ended, self.agent.heads(agent), obs, step.info)
+        agent = self.agent.observe(agent, step.transition(present, action))
+        return state._replace(agent=agent, world=World(running, step.present, key)), row
 
+    def _blank_trace(self, state: State) -> Trace:
         shape = self.max_ticks, self.config.num_envs
         zeros = functools.partial(jnp.zeros, shape)
-        info = self._envs.blank_info(state.world.running, state.layout, *shape)
+        info = state.world and self._envs.blank_info(state.world.running, state.layout, *shape)
         obs = zeros(jnp.int32) if self.traces_obs else None
-        trace = Trace(zeros(jnp.float32), zeros(bool), zeros(jnp.int32), obs, info)
-        return lax.fori_loop(0, ticks, tick, (state, trace))
+        return Trace(zeros(jnp.float32), zeros(bool), zeros(jnp.int32), obs, info)
+
+    def _chunk(self, state: State, updates: Array, ticks: Int[Array, ""]) -> tuple[State, Trace]:
+        def tick(t: Int[Array, ""], carry: tuple[State, Trace]) -> tuple[State, Trace]:
+            state, row = self._tick(carry[0])
+            put = functools.partial(lax.dynamic_update_index_in_dim, index=t, axis=0)
+            return self._learn(state, updates[t]), jax.tree.map(put, carry[1], row)
+
+        return lax.fori_loop(0, ticks, tick, (state, self._blank_trace(state)))
+
+    def _steady(self, state: State) -> tuple[State, Trace]:
+        assert self.block is not None
+        rounds, ticks, updates = self.block
+
+        def one_round(state: State, _: None) -> tuple[State, Trace]:
+            state, rows = lax.scan(lambda own, _: self._tick(own), state, length=ticks)
+            return self._learn(state, updates), rows
+
+        state, trace = lax.scan(one_round, state, length=rounds)
+        return state, jax.tree.map(lambda rows: lax.collapse(rows, 0, 2), trace)
 
 
 class _Group(SeedGroup):
@@ -87,11 +102,20 @@ class _Group(SeedGroup):
         return self._state
 
     def advance(self, updates: np.ndarray, tick: int, live: Container[int]) -> Trace:
-        padded = np.pad(updates, (0, self._loop.max_ticks - len(updates)))
-        self._state, trace = self._loop.programs["chunk"](
-            self.state, padded, np.int32(len(updates))
-        )
-        return jax.tree.map(lambda rows: rows[:, : len(updates)], fetch(trace))
+        loop, traces, lengths = self._loop, [], []
+        for piece in loop.block.split(updates) if loop.block else [updates]:
+            if piece is None:
+                self._state, trace = loop.programs["steady"](self._state)
+            else:
+                padded, ticks = np.pad(piece, (0, loop.max_ticks - len(piece))), len(piece)
+                self._state, trace = loop.programs["chunk"](self._state, padded, np.int32(ticks))
+            traces.append(trace)
+            lengths.append(None if piece is None else len(piece))
+
+        def joined(*pieces: np.ndarray) -> np.ndarray:
+            return np.concatenate([x[:, :n] for x, n in zip(pieces, lengths, strict=True)], axis=1)
+
+        return jax.tree.map(joined, *fetch(traces))
 
     def layouts(self) -> list[list[np.ndarray]]:
         stacked = jax.tree.leaves(fetch(self.state.layout))

@@ -58,11 +58,15 @@ class HostLoop(Loop):
         """`begin` and `act` also give each environment's [action, head, faults]."""
         present, flags = self._pending[0], self._each_env("bool")
         step = Step(present, self._each_env("float32"), flags, flags, present)
-        return {
+        functions = {
             "begin": self._in_place(self._begin, self.acted, present),
             "act": self._in_place(self._act, self.acted, step),
             "learn": self._in_place(self._update, self.learned, None, np.int32(0)),
         }
+        if self.block:
+            steady = functools.partial(self._update, updates=self.block.updates)
+            functions["steady"] = self._in_place(steady, self.learned, None)
+        return functions
 
     def start(self, seeds: Sequence[int], state: State, tick: int, layouts: list[Any]) -> SeedGroup:
         """Host environments cannot be saved, so those of a saved run begin new episodes."""
@@ -124,9 +128,8 @@ class HostLoop(Loop):
         report = action, self.agent.heads(agent), jnp.full_like(action, agent.faults)
         return state._replace(agent=agent, world=(present, action)), jnp.stack(report, axis=1)
 
-    def _update(self, state: State, _: None, updates: Array) -> tuple[State, None]:
-        learned, metrics = self._learn(state.agent, state.metrics, updates)
-        return state._replace(agent=state.agent.with_learned(learned), metrics=metrics), None
+    def _update(self, state: State, _: None, updates: Array | int) -> tuple[State, None]:
+        return self._learn(state, updates), None
 
 
 class _Group(SeedGroup):
@@ -166,7 +169,6 @@ class _Group(SeedGroup):
         if not self._envs:
             self._open(tick)
         loop, placement = self._loop, self._loop.placement
-        act, learn = loop.programs["act"], loop.programs["learn"]
         failure, rows, infos = None, [], []
         fatal = int(build.fatal_faults(loop.parts))
         stepped = [row for row, place in enumerate(self._places) if place in live]
@@ -183,10 +185,11 @@ class _Group(SeedGroup):
                 for step, report, obs in zip(self._steps, self._report, seen, strict=True)
             ]
             infos += [step.info or {} for step in self._steps]
-            steps = [x._replace(reward=x.reward.astype(np.float32), info=None) for x in self._steps]
-            report = loop.acted.call(act, self._leaves, placement.from_local(steps))
-            if count:
-                loop.learned.call(learn, self._leaves, None, count)
+            report = loop.acted.call(loop.programs["act"], self._leaves, self._uploaded())
+            if loop.block and count == loop.block.updates:
+                loop.learned.call(loop.programs["steady"], self._leaves, None)
+            elif count:
+                loop.learned.call(loop.programs["learn"], self._leaves, None, count)
             self._report = placement.to_local(report)
         with hosts.together():
             if failure:
@@ -200,6 +203,15 @@ class _Group(SeedGroup):
         absent = np.full(self._count, np.nan)
         info = {name: collect(tuple(each.get(name, absent) for each in infos)) for name in names}
         return placement.joined(Trace(*map(collect, zip(*rows, strict=True)))._replace(info=info))
+
+    def _uploaded(self) -> Step:
+        """The latest steps. Unless an episode has ended, both observations are one upload."""
+        steps = [x._replace(reward=x.reward.astype(np.float32), info=None) for x in self._steps]
+        from_local = self._loop.placement.from_local
+        if any(step.present is not step.result for step in steps):
+            return from_local(steps)
+        step = from_local([step._replace(present=None) for step in steps])  # type: ignore[arg-type]
+        return step._replace(present=step.result)
 
     def layouts(self) -> list[list[np.ndarray]]:
         own = [envs.statistics() for envs in self._envs] or self._statistics

@@ -1,6 +1,6 @@
 """The offline loop: updates on what replay holds, while no environment steps."""
 
-import jax.numpy as jnp
+import jax
 from jaxtyping import Array, Int
 
 from bdqn_jax.core.agent import Numbers
@@ -14,8 +14,6 @@ class OfflineLoop(CompiledLoop):
     def _init_seed(self, seed: Int[Array, ""], numbers: Numbers) -> State:
         return Loop._init_seed(self, seed, numbers)
 
-    def _chunk(self, state: State, updates: Array, ticks: Int[Array, ""]) -> tuple[State, Trace]:
-        learned, metrics = self._learn(state.agent, state.metrics, updates.sum())
-        agent = state.agent.with_learned(learned)._replace(ticks=state.agent.ticks + ticks)
-        nothing = jnp.zeros((self.max_ticks, self.config.num_envs), bool)
-        return state._replace(agent=agent, metrics=metrics), Trace(nothing, nothing, nothing, None)
+    def _tick(self, state: State) -> tuple[State, Trace]:
+        nothing = jax.tree.map(lambda rows: rows[0], self._blank_trace(state))
+        return state._replace(agent=state.agent._replace(ticks=state.agent.ticks + 1)), nothing

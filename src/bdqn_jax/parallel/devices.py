@@ -20,6 +20,11 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def on_gpu() -> bool:
+    """Whether the host drives loops, and so waits at each turn of one of unknown length."""
+    return jax.default_backend() == "gpu"
+
+
 def cores() -> int:
     """The cores that this process may use."""
     return os.process_cpu_count() or 1

@@ -30,6 +30,9 @@ Function = Callable[..., Any]
 SPLIT_ABOVE = 2**16
 """Optimiser arrays with more values than this are split across a learner's devices."""
 
+LEAST_SHARD_BATCH = 256
+"""With less of a batch than this for each device, `auto` does not spread one learner."""
+
 _SPLIT_SETTINGS = ("num_envs", "batch_size")
 _VMAP = "local_seeds"
 
@@ -53,7 +56,8 @@ class Placement:
         if mode == "none" and hosts.count() > 1:
             raise BdqnError("Several processes need parallel seeds or data, not none.")
         if mode == "auto" and config.num_seeds % count:
-            mode = "data" if hosts.count() > 1 or (config.num_seeds == 1 and not uneven) else mode
+            is_large = config.batch_size >= LEAST_SHARD_BATCH * count and not uneven
+            mode = "data" if hosts.count() > 1 or (config.num_seeds == 1 and is_large) else mode
         if mode == "data":
             _require_multiples(config, uneven, count)
             return cls(shards=count)
@@ -196,7 +200,7 @@ class Placement:
 
     def from_local(self, values: list[Tree]) -> Tree:
         """One value for each of this process's seeds, as arrays of [S, E, ...]."""
-        if len(values) == 1 and self.device_count == 1:
+        if len(values) == 1 and self.device_count == 1 and devices.on_cpu():  # No copy is needed.
             return jax.tree.map(lambda array: array[None], values[0])
         assemble = functools.partial(jax.make_array_from_process_local_data, self.by_env)
         return jax.tree.map(lambda *arrays: assemble(np.stack(arrays)), *values)
@@ -229,6 +233,8 @@ def fetch(tree: Tree) -> Tree:
     """A copy of whole arrays in every process's memory. All must call this at the same point."""
     if hosts.count() > 1:
         tree = multihost_utils.process_allgather(tree, tiled=True)
+    elif not devices.on_cpu():
+        jax.copy_to_host_async(tree)
     return jax.tree.map(np.array, tree)  # A view would stop the buffer from being donated.
 
 

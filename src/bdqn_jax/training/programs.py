@@ -7,6 +7,7 @@ from bdqn_jax.loops.compiled import CompiledLoop
 from bdqn_jax.loops.evaluation import Evaluator
 from bdqn_jax.loops.host import HostLoop
 from bdqn_jax.loops.offline import OfflineLoop
+from bdqn_jax.parallel import devices
 from bdqn_jax.parallel.placement import Placement
 from bdqn_jax.policy import Model
 from bdqn_jax.recent import Recent
@@ -36,4 +37,5 @@ def of(plan: Plan, placement: Placement) -> Programs:
 
     if parts.names or "env" in plan.objects:
         return make()
-    return _recent.get(build.structure(recipe) + repr(placement), make)
+    rhythm = devices.on_gpu() and recipe.config.steps_per_update  # It shapes the loop's block.
+    return _recent.get(build.structure(recipe) + repr((placement, rhythm)), make)
