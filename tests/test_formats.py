@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import bdqn_jax as bdqn
+from bdqn_jax.core import rows
 from bdqn_jax.envs import survey
 from bdqn_jax.loops.compiled import CompiledLoop
 from bdqn_jax.loops.host import HostLoop
@@ -114,6 +115,11 @@ def test_a_run_in_format_1_opens_whole_and_trains_on(name, tmp_path):
     if name in ("cartpole", "nested"):
         assert bdqn.evaluate(path, best=True, episodes=2, **objects)["episodes"] == 2
         assert not longer.policy().model.recipe.spaces.masked
+
+
+def test_a_large_table_in_format_1_has_every_row_in_use(monkeypatch):
+    monkeypatch.setattr(rows, "LARGE", 0)
+    test_a_checkpoint_in_format_1_goes_on_learning_as_it_would_have("row-adam")
 
 
 def test_a_compiled_episode_in_format_1_goes_on_where_it_stood(tmp_path):

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import bdqn_jax as bdqn
+from bdqn_jax.core import rows
 
 STATES, ACTIONS = gymnasium.spaces.Discrete(30), gymnasium.spaces.Discrete(2)
 SMALL = {"num_heads": 2, "hidden_sizes": 4}
@@ -71,3 +72,27 @@ def test_a_target_period_of_one_keeps_no_copy_and_changes_nothing():
     assert state.target is None
     with_copy = trained(learner, state._replace(target=state.params), batches(5))
     chex.assert_trees_all_close(trained(learner, state, batches(5)), with_copy, atol=1e-6)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sparse-adam"])
+def test_visiting_only_the_rows_that_were_read_changes_nothing(optimizer, monkeypatch):
+    def final():
+        settings = {"optimizer": optimizer, "target_period": 3, "averaging": 0.5}
+        learner = bdqn.make_learner(STATES, ACTIONS, **SMALL, **settings)
+        return jax.lax.scan(learner.update, learner.init(jax.random.key(0)), batches(10))[0]
+
+    whole = final()
+    monkeypatch.setattr(rows, "LARGE", 0)
+    by_row = final()
+    read = by_row.opt_state[1].read
+    assert sorted(read.order[: read.size]) == np.unique(batches(10).obs).tolist()
+    assert rows.AT_ONCE < read.size < 30 and whole.opt_state[1].read is None
+    for name in "params", "target", "average":
+        chex.assert_trees_all_close(getattr(by_row, name), getattr(whole, name), atol=1e-6)
+
+
+def test_a_row_that_was_never_read_is_not_visited(monkeypatch):
+    monkeypatch.setattr(rows, "LARGE", 0)
+    read = rows.RowsRead.empty(np.zeros(40)).including(np.array([39, 2, 39, 0]))
+    table = rows.changed(read.including(np.array([2, 7])), lambda x: x + 1, jax.numpy.zeros(40))
+    assert np.flatnonzero(table).tolist() == [0, 2, 7, 39] and table.max() == 1

@@ -9,6 +9,15 @@ from tests.tasks import TINY, flags
 ROOT = Path(__file__).parents[1]
 
 
+def test_heavy_libraries_wait_until_they_are_used():
+    script = """
+import sys, bdqn_jax.api, jax, rlax
+assert not {"distrax", "tensorflow_probability", "google.cloud.storage"} & {*sys.modules}
+assert rlax.softmax().probs(jax.numpy.ones(2))[0] == 0.5 and sys.modules["distrax"].__file__
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_the_built_wheel_trains_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],

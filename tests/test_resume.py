@@ -20,6 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import bdqn_jax as bdqn
 from bdqn_jax.errors import file_errors
 from bdqn_jax.runs import checkpoints, directory, lock, states
+from bdqn_jax.settings import recipe
 from tests.tasks import TINY, HostTabular, Sampled, assert_same_weights, flags, train
 
 KILLS = int(os.environ.get("BDQN_KILLS", "3"))
@@ -63,6 +64,23 @@ def test_a_signalled_moved_and_resumed_run_equals_an_uninterrupted_one(whole, tm
     bdqn.resume(moved, progress=False)
     assert_same_run(moved, whole)
     assert saved_steps(moved) == [600, 400]
+
+
+def test_a_short_run_allocates_little_replay_and_grows_into_a_longer_one(tmp_path, monkeypatch):
+    def frames(path):
+        record = next(checkpoints.Checkpoints(path).records())
+        return record["shapes"]["0.agent.replay.storage.frames"][1]
+
+    large = {"buffer_size": 5_000, "sampler": "prioritized", "importance_steps": 600, "n_step": 3}
+    train(run_dir=tmp_path / "long", **large)
+    monkeypatch.setattr(recipe, "SMALL_REPLAYS", [512])
+    train(run_dir=tmp_path / "short", total_timesteps=200, **large)
+    assert frames(tmp_path / "short") < 1_100 < frames(tmp_path / "long")
+    with pytest.raises(bdqn.BdqnError, match="already"):  # Its replay would not fit.
+        bdqn.resume(tmp_path / "long", total_timesteps=200)
+    bdqn.resume(tmp_path / "short", total_timesteps=600, progress=False)
+    assert frames(tmp_path / "short") > 10_000
+    assert_same_run(tmp_path / "short", tmp_path / "long")
 
 
 def test_a_signal_cuts_an_evaluation_short_and_resuming_repeats_it(tmp_path):

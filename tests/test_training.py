@@ -244,7 +244,7 @@ def test_the_memory_limit_of_any_enclosing_cgroup_counts_all_seeds(
         memory.psutil, "virtual_memory", lambda: type("", (), {"available": 10**13})
     )
     with pytest.raises(bdqn.BdqnError, match=r"needs 3\d\.\d GB .* Lower buffer_size or num_seeds"):
-        train(buffer_size=10**7, num_seeds=100)
+        train(buffer_size=10**7, total_timesteps=10**7, num_seeds=100)
 
 
 def test_a_head_learns_only_from_the_transitions_that_its_masks_keep():

@@ -1,6 +1,7 @@
 """The Bootstrapped DQN update, as a pure function of an explicit state."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -157,11 +158,15 @@ class Learner:
             steps = cell_rates.learning * error[:, None] - cell_rates.forgetting * at.get()
             table = at.add(steps, mode="drop")
         age = (state.target_age + 1) % self.target_period
+
+        def followed(copy: Params | None, rule: Callable[[Array, Array], Array]) -> Tree:
+            new = functools.partial(self.optimizer.followed, opt_state, rule, copy, params)
+            return copy and _when(age == 0, new, copy)
+
         state = state._replace(
             params=params._replace(cell_values=table),
-            target=state.target and _when(age == 0, lambda: params, state.target),
-            average=state.average
-            and _when(age == 0, lambda: self._averaged(params, state), state.average),
+            target=followed(state.target, lambda _, new: new),
+            average=followed(state.average, functools.partial(self._averaged, state.updates)),
             opt_state=opt_state,
             objective=objective,
             updates=jnp.asarray(optax.safe_increment(state.updates)),
@@ -169,10 +174,10 @@ class Learner:
         )
         return state, metrics
 
-    def _averaged(self, params: Params, state: LearnerState) -> Tree:
+    def _averaged(self, updates: Array, old: Array, new: Array) -> Tree:
         """It moves only as the targets are copied, so it costs little."""
-        rate = jnp.minimum(self.target_period / (self.averaging * state.updates), 1)
-        return optax.incremental_update(params, state.average, rate)
+        rate = jnp.minimum(self.target_period / (self.averaging * updates), 1)
+        return optax.incremental_update(new, old, rate)
 
 
 def _when(is_due: Bool[Array, ""], new: Callable[[], Tree], old: Tree) -> Tree:

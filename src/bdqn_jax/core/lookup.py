@@ -5,6 +5,7 @@ taken for those rows alone, and never made dense.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from bdqn_jax.core.optimizers import InputSteps, LossOfParams, Optimizer, once_computed
 from bdqn_jax.core.priors import Prior
+from bdqn_jax.core.rows import RowsRead, changed
 from bdqn_jax.core.values import Weights
 from bdqn_jax.networks.encoding import FieldStatistics
 from bdqn_jax.networks.ensemble import Params
@@ -44,6 +46,7 @@ class Moments(NamedTuple):
     idle: Int[Array, "N"]
     """Updates since each row was read."""
     updates: Int[Array, ""]
+    read: RowsRead | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,17 +63,26 @@ class RowAdam(Optimizer):
     def init(self, params: Params) -> Tree:
         """The table's moments stand beside the other parameters' state."""
         zeros, idle = jnp.zeros_like(params.table), jnp.zeros(len(params.table), jnp.int32)
-        return super().init(params), Moments(zeros, jnp.copy(zeros), idle, jnp.int32(0))
+        moments = Moments(zeros, jnp.copy(zeros), idle, jnp.int32(0), RowsRead.empty(zeros))
+        return super().init(params), moments
+
+    def followed(
+        self, state: Tree, rule: Callable[[Array, Array], Array], copy: Params, params: Params
+    ) -> Params:
+        """A row that was never read is still the same in both."""
+        rest = super().followed(state, rule, self.transformed(copy), self.transformed(params))
+        return rest._replace(table=changed(state[1].read, rule, copy.table, params.table))
 
     def step(
         self, weights: Weights, state: Tree, loss: LossOfParams, batch: Batch
     ) -> tuple[Params, Tree, Tree]:
-        """Bring the rows that were read up to date, and then move every row."""
-        (b1, b2), (mean, rms, idle, count) = ADAM_DECAYS, state[1]
+        """Bring the rows that were read up to date, and then move all that ever were."""
+        (b1, b2), (mean, rms, idle, count, read) = ADAM_DECAYS, state[1]
         params, rows = weights.params, self.network.rows(batch.obs)
         grads, found = _row_gradients(params, rows, loss)
         gradient = _totals(rows, grads.table)
-        idle, count = jnp.minimum(idle, 2**30) + 1, optax.safe_increment(count)
+        read, count = read and read.including(rows), optax.safe_increment(count)
+        idle = changed(read, lambda own: jnp.minimum(own, 2**30) + 1, idle)
 
         def decay(factor: float, steps: Array) -> Array:
             return jnp.expand_dims(factor**steps, range(1, mean.ndim))
@@ -80,10 +92,14 @@ class RowAdam(Optimizer):
         rms, idle = rms.at[rows].set(jnp.sqrt(squares)), idle.at[rows].set(0)
         root = jnp.sqrt(1 - b2**count)
         rate = once_computed(grads, self.rate * root / (1 - b1**count))
-        scale = decay(b2**0.5, idle) * rms + self.eps * root
-        table = params.table - rate * decay(b1, idle) * mean / scale
+
+        def moved(table: Array, mean: Array, rms: Array, idle: Array) -> Array:
+            scale = decay(b2**0.5, idle) * rms + self.eps * root
+            return table - rate * decay(b1, idle) * mean / scale
+
+        table = changed(read, moved, params.table, mean, rms, idle)
         rest, others = self.transform(params, state[0], grads)
-        moments = Moments(mean, rms, idle, jnp.asarray(count))
+        moments = Moments(mean, rms, idle, jnp.asarray(count), read)
         return rest._replace(table=table), (others, moments), found
 
 
@@ -94,7 +110,7 @@ class SparseAdam(RowAdam):
         self, weights: Weights, state: Tree, loss: LossOfParams, batch: Batch
     ) -> tuple[Params, Tree, Tree]:
         """A row that is read twice gets the same new values twice."""
-        (b1, b2), (mean, rms, idle, count) = ADAM_DECAYS, state[1]
+        (b1, b2), (mean, rms, idle, count, read) = ADAM_DECAYS, state[1]
         params, rows = weights.params, self.network.rows(batch.obs)
         grads, found = _row_gradients(params, rows, loss)
         gradient, count = _totals(rows, grads.table), optax.safe_increment(count)
@@ -104,7 +120,7 @@ class SparseAdam(RowAdam):
         rate = once_computed(grads, self.rate * root / (1 - b1**count))
         moved = params.table[rows] - rate * mean[rows] / (rms[rows] + self.eps * root)
         rest, others = self.transform(params, state[0], grads)
-        moments = Moments(mean, rms, idle, jnp.asarray(count))
+        moments = Moments(mean, rms, idle, jnp.asarray(count), read and read.including(rows))
         return rest._replace(table=params.table.at[rows].set(moved)), (others, moments), found
 
 

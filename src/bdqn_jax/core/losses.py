@@ -5,11 +5,14 @@ from collections.abc import Callable
 import chex
 import jax
 import jax.numpy as jnp
-import rlax
 from jaxtyping import Array, Bool, Float, Int
 
 from bdqn_jax.core import exploration
+from bdqn_jax.imports import postponed
 from bdqn_jax.types import Number
+
+with postponed("distrax"):  # It brings all of TensorFlow Probability.
+    import rlax
 
 Loss = Callable[[Float[Array, "..."]], Float[Array, "..."]]
 """Temporal-difference errors -> losses, element by element."""

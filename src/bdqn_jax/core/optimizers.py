@@ -40,6 +40,12 @@ class Optimizer:
         grads, found = self.gradients(weights, loss, batch)
         return *self.transform(weights.params, state, grads), found
 
+    def followed(
+        self, state: Tree, rule: Callable[[Array, Array], Array], copy: Params, params: Params
+    ) -> Params:
+        """A copy of the parameters, after `rule` has moved each of its values towards theirs."""
+        return jax.tree.map(rule, copy, params)
+
     def gradients(self, weights: Weights, loss: LossOfParams, batch: Batch) -> tuple[Params, Tree]:
         """The gradient of every parameter, clipped if asked."""
 

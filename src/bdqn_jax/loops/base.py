@@ -93,7 +93,8 @@ class Loop(abc.ABC):
         self, env: Environment, recipe: Recipe, parts: Parts, placement: Placement
     ) -> None:
         self.env, self.recipe, self.parts, self.placement = env, recipe, parts, placement
-        self.config, self.agent = recipe.config, placement.wrap(build.agent(recipe, parts))
+        self.config = recipe.config
+        self.agent = placement.wrap(build.agent(recipe, parts, recipe.replay_room))
         self.max_ticks = max(1, min(MAX_CHUNK_TICKS, MAX_CHUNK_STEPS // self.config.num_envs))
         self.block = Schedule(self.config).block if devices.on_gpu() else None
         """If not None, steady learning has a program of its own, whose loops have fixed lengths."""

@@ -32,7 +32,7 @@ class ShardedReplay:
     def init(self, key: Key, sizes: Sizes) -> ReplayState:
         """Empty shares."""
         share, keys = self._share, jax.random.split(key, self._count)
-        own = {"num_envs": share.storage.num_envs, "capacity": share.storage.capacity}
+        own = {"num_envs": share.storage.num_envs, "capacity": sizes.capacity // self._count}
         sizes = dataclasses.replace(sizes, batch_size=share.batch_size, **own)
         return self._change(lambda key: share.init(key, sizes), keys, ())
 

@@ -5,10 +5,13 @@ which a mounted bucket may not allow.
 """
 
 import io
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from bdqn_jax.errors import BdqnError, file_errors
 from bdqn_jax.parallel import hosts
@@ -18,6 +21,7 @@ from bdqn_jax.types import Tree
 
 KEPT = 2
 RECORD = "checkpoint.json"
+_RINGS = re.compile(r"agent\.replay\.storage\.(frames|records)")
 
 Record = dict[str, Any]
 
@@ -36,8 +40,7 @@ class Packed(NamedTuple):
 
     def unpacked(self, shapes: Tree) -> Tree:
         """The state, with the shardings of `shapes`."""
-        _require_shapes(like := schema.flatten(shapes), self.shapes)
-        return schema.unflatten(shapes, states.read([io.BytesIO(self.data)], like))
+        return _read([io.BytesIO(self.data)], self.shapes, shapes)
 
 
 class Checkpoints:
@@ -137,14 +140,23 @@ def verified_record(path: Path) -> Record:
 
 def restore(path: Path, record: Record, shapes: Tree, numbers: dict[str, float]) -> Tree:
     """The saved state, with the shardings of `shapes`. Format 1 did not hold the `numbers`."""
-    like = schema.flatten(shapes)
-    old = migrations.state(path, record, like, numbers) if record["format"] == 1 else None
-    found = record["shapes"] if old is None else {name: x.shape for name, x in old.items()}
-    _require_shapes(like, found)
-    if old is None:
+    if record["format"] > 1:
         with hosts.together(), file_errors(f"read {path}"):
-            return schema.unflatten(shapes, states.read(sorted(path.glob("state-*.zip")), like))
+            return _read(sorted(path.glob("state-*.zip")), record["shapes"], shapes)
+    old = migrations.state(path, record, like := schema.flatten(shapes), numbers)
+    _require_shapes(like, {name: array.shape for name, array in old.items()})
     return schema.unflatten(shapes, {name: broadcast(old.pop(name), like[name]) for name in like})
+
+
+def _read(zips: list[Any], found: dict[str, Any], shapes: Tree) -> Tree:
+    """A short run has less room for replay, and never fills it. Its rows are kept as it grows."""
+    like, stored = schema.flatten(shapes), schema.flatten(shapes)
+    for name in filter(_RINGS.search, like.keys() & found.keys()):
+        if np.count_nonzero(np.subtract(found[name], like[name].shape)) == 1:
+            stored[name] = like[name].update(shape=tuple(found[name]))
+    _require_shapes(stored, found)
+    read = states.read(zips, stored)
+    return schema.unflatten(shapes, {k: states.resized(read.pop(k), like[k]) for k in like})
 
 
 def _require_shapes(like: dict[str, Any], found: dict[str, Any]) -> None:

@@ -94,6 +94,10 @@ def weight(read: Callable[[str], Any], name: str, like: Any, settings: Data) -> 
     is_centred = settings["torso"] == "small" and "torso" not in settings["python_objects"]
     if name == "prior.offset" or (is_centred and name.endswith(".brightness")):
         return np.zeros(like.shape, like.dtype)
+    if name.startswith("opt_state.1.read."):  # Any row may have been read.
+        rows = read("opt_state.1.idle").shape[-1]
+        every = {"order": np.arange(rows), "size": rows, "is_listed": True}
+        return np.broadcast_to(every[name.rpartition(".")[2]], like.shape)
     if name == "prior.scale":
         return np.full(like.shape, settings["prior_scale"], like.dtype)
     if name == "prior.values" and (table := read("prior")) is not None:

@@ -17,6 +17,7 @@ from bdqn_jax.core.learner import LearnerState
 from bdqn_jax.core.lookup import Moments
 from bdqn_jax.core.memory import Memory
 from bdqn_jax.core.planner import PlannerState
+from bdqn_jax.core.rows import RowsRead
 from bdqn_jax.core.values import Weights
 from bdqn_jax.envs.batched import Running
 from bdqn_jax.envs.steps import Observation
@@ -82,7 +83,8 @@ NAMES: dict[type, str] = {
     Params: "table torso heads cell_values",
     Heads: "kernel rest",
     Statistics: "count low high mean deviation at_ends",
-    Moments: "mean root_mean_square idle updates",
+    Moments: "mean root_mean_square idle updates read",
+    RowsRead: "order size is_listed",
     Metrics: "loss td_error q_taken extra",
     World: "running present key",
     Running: "state elapsed last_action tally",

@@ -70,6 +70,15 @@ def read(paths: list[Any], like: dict[str, jax.ShapeDtypeStruct]) -> dict[str, j
         return {name: array(name) for name in like}
 
 
+def resized(array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """An array with the ends of its axes cut off, or filled up with zeros."""
+    if array.shape == like.shape:
+        return array
+    ends = [(0, new - old, 0) for old, new in zip(array.shape, like.shape, strict=True)]
+    pad = jax.jit(lambda x: lax.pad(x, jnp.zeros((), x.dtype), ends), out_shardings=like.sharding)
+    return pad(array)
+
+
 def _entry(name: str, index: tuple[slice, ...], start: int) -> str:
     """An array's name, where the shard begins in it, and where the piece begins in the shard."""
     return f"{name}@{','.join(str(axis.start or 0) for axis in index)}+{start}"

@@ -4,8 +4,11 @@ import struct
 import time
 from collections.abc import Mapping
 
-from tensorboardX.proto import event_pb2, summary_pb2
-from tensorboardX.record_writer import masked_crc32c
+from bdqn_jax.imports import postponed
+
+with postponed("google.cloud.storage"):
+    from tensorboardX.proto import event_pb2, summary_pb2
+    from tensorboardX.record_writer import masked_crc32c
 
 
 def header(step: int) -> bytes:

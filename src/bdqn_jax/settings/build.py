@@ -71,7 +71,9 @@ def numbers(config: Config) -> Numbers:
 def structure(recipe: Recipe) -> str:
     """A text that recipes share if the same compiled programs serve them."""
     free = dict.fromkeys(_OUTSIDE_PROGRAMS) | dict.fromkeys(numbers(recipe.config), "data")
-    return repr((vars(recipe.config) | free, recipe.spaces, recipe.replaces_time_limit))
+    return repr(
+        (vars(recipe.config) | free, recipe.spaces, recipe.replaces_time_limit, recipe.replay_room)
+    )
 
 
 def fatal_faults(parts: Parts) -> int:
@@ -79,11 +81,11 @@ def fatal_faults(parts: Parts) -> int:
     return ~Fault.LOSS if parts.optimizer else ~Fault(0)
 
 
-def agent(recipe: Recipe, parts: Parts) -> Agent:
+def agent(recipe: Recipe, parts: Parts, replay_room: int | None = None) -> Agent:
     """The agent that a recipe describes. What the user wrote is checked as it is first traced."""
     builder = partial(Builder, recipe, contracts.checked(parts))
     own = numbers(recipe.config)
-    return Agent(recipe.sizes, own, lambda n: builder(n).components())
+    return Agent(recipe.sizes, own, lambda n: builder(n).components(replay_room))
 
 
 class Builder:
@@ -93,14 +95,14 @@ class Builder:
         self.recipe, self.config, self.parts = recipe, recipe.config, parts
         self.values = SimpleNamespace(**vars(recipe.config) | (numbers or {}))
 
-    def components(self) -> Components:
-        """All that an agent is made of."""
+    def components(self, replay_room: int | None = None) -> Components:
+        """All that an agent is made of. Replay holds `buffer_size` steps, unless given less."""
         config, values, learner = self.config, self.values, self.learner()
         noisy = bool(config.reward_noise or config.relative_noise) and config.num_heads > 1
         storage = Storage(
             self.recipe.spaces,
             num_envs=config.num_envs,
-            buffer_size=config.buffer_size,
+            buffer_size=replay_room or config.buffer_size,
             num_heads=config.num_heads,
             frame_stack=config.frame_stack,
             n_step=config.n_step,

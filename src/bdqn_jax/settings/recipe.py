@@ -22,6 +22,8 @@ from bdqn_jax.settings.definitions import Config
 from bdqn_jax.settings.presets import Settings
 from bdqn_jax.spaces import Sizes, Spaces
 
+SMALL_REPLAYS = 2**12, 2**16, 2**20
+
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
@@ -57,6 +59,15 @@ class Recipe:
             batch_size=config.batch_size,
             capacity=-(-config.buffer_size // count) * count,
         )
+
+    @property
+    def replay_room(self) -> int:
+        """The steps that training allocates: `buffer_size`, or less that it still cannot fill."""
+        config = self.config
+        # Each step may bring two frames. The sizes are few, so that runs share their programs.
+        needed = 2 * (config.total_timesteps + config.n_step * config.num_envs)
+        smaller = () if config.dataset or not self.replaces_time_limit else SMALL_REPLAYS
+        return min([config.buffer_size, *(size for size in smaller if size >= needed)])
 
     def with_settings(self, **changes: Any) -> "Recipe":
         """The same recipe with some settings changed, and no other."""
