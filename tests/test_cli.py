@@ -3,10 +3,14 @@ import subprocess
 import sys
 
 import imageio.v2 as imageio
+import jax
 import numpy as np
 import pytest
 
 import bdqn_jax as bdqn
+from bdqn_jax.benchmarks import measure
+from bdqn_jax.benchmarks.noise import Noise
+from bdqn_jax.benchmarks.workloads import WORKLOADS
 from tests.tasks import TINY, flags, train
 
 
@@ -91,6 +95,20 @@ def test_bench_reports_each_figure_and_writes_a_trace(bdqn_command, tmp_path):
     figures = {"compile_seconds", "peak_memory_mb", "arithmetic_share", "bandwidth_share"}
     assert figures <= learner.keys()
     assert list(tmp_path.glob("profile/**/*.xplane.pb"))
+
+
+def test_a_plain_bench_is_a_whole_report(bdqn_command, monkeypatch):
+    monkeypatch.setattr(measure, "DEFAULT", ["update-mlp"])
+    out = bdqn_command("bench", "--seconds", 0.1, "--num-heads", 1)[1]
+    lines = {" ".join(line.split()) for line in out.splitlines()}
+    assert {f"jax {jax.__version__}", "--num_heads 1"} <= lines and "update-mlp" in out
+    assert "resumes_exactly True" in lines or jax.default_backend() != "cpu"
+
+
+@pytest.mark.parametrize("name", [k for k, v in WORKLOADS.items() if "backend" not in v.settings])
+def test_a_workloads_settings_all_take_effect(name):
+    env, settings, *sizes = WORKLOADS[name]
+    assert bdqn.resolve_config(env or Noise(*sizes), **settings).num_envs
 
 
 def test_a_policy_checks_its_input_and_its_file(tmp_path):

@@ -1,7 +1,6 @@
 """Runs workloads, and reports their speed against the machine's limits."""
 
 import contextlib
-import platform
 import time
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 
 from bdqn_jax import api
-from bdqn_jax.benchmarks import limits
+from bdqn_jax.benchmarks import limits, machine
 from bdqn_jax.benchmarks.noise import Noise
 from bdqn_jax.benchmarks.workloads import DEFAULT, WORKLOADS, Workload
 from bdqn_jax.envs import survey
@@ -17,7 +16,7 @@ from bdqn_jax.envs.registry import Environment
 from bdqn_jax.errors import BdqnError, suggestion
 from bdqn_jax.loops.compiled import CompiledLoop
 from bdqn_jax.loops.schedule import BLOCK_SIZE
-from bdqn_jax.parallel import devices, hosts
+from bdqn_jax.parallel import hosts
 from bdqn_jax.parallel.placement import Placement
 from bdqn_jax.runs import files
 from bdqn_jax.settings.parsing import number, parse
@@ -45,16 +44,9 @@ def bench(
     seconds = _checked(names, seconds, scaling)
     dtype = "bfloat16" if settings.get("compute_dtype") == "bfloat16" else "float32"
     operations, bandwidth = limits.arithmetic(dtype), limits.bandwidth()
-    machine = {
-        "device": devices.describe()[0],
-        "devices": jax.device_count(),
-        "processes": hosts.count(),
-        "cores": devices.cores(),
-        "processor": platform.machine(),
-        "jax": jax.__version__,
-        "gflops": operations / 1e9,
-        "gb_per_second": bandwidth / 1e9,
-    }
+    found = machine.describe() | {"gflops": operations / 1e9, "gb_per_second": bandwidth / 1e9}
+    if not (workloads or scaling) and hosts.count() == 1:
+        found["resumes_exactly"] = machine.resumes_exactly()
     rows = []
     profile = jax.profiler.trace(files.local_path(trace)) if trace else contextlib.nullcontext()
     with hosts.watched(), profile:
@@ -74,7 +66,7 @@ def bench(
                 "bandwidth_share": per_device * update_bytes / bandwidth,
             }
             rows.append({"workload": name} | row | shares)
-    return {"machine": machine, "results": rows}
+    return {"machine": found, "settings": {k: str(v) for k, v in settings.items()}, "results": rows}
 
 
 def _checked(names: tuple[str, ...], seconds: Any, scaling: bool) -> float:

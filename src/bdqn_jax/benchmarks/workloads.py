@@ -28,6 +28,15 @@ _SMALL_DQN = {
 _COMPILED = _SMALL_DQN | {"backend": "gymnax"}
 _SEEDS = _COMPILED | {"num_envs": 4, "num_seeds": 16}
 _NATURE = {"preset": "atari-paper", "optimizer": "adam", "optimizer_eps": 1e-8}
+_PARTS: dict[str, dict[str, Any]] = {
+    "dqn": {},
+    "rnd": {"bonus": "rnd"},
+    "noisy": {"noisy_layers": True},
+    "ez-greedy": {"dithering": "ez-greedy"},
+    "prioritized": {"sampler": "prioritized"},
+    "conservative": {"conservatism": 1.0},
+    "memory": {"repeat_penalty": 0.05},
+}
 
 WORKLOADS: dict[str, Workload] = {
     "update-mlp": Workload(None, _SMALL_DQN, (4,), 2),
@@ -38,6 +47,11 @@ WORKLOADS: dict[str, Workload] = {
     "cartpole-seeds": Workload("CartPole-v1", _SEEDS),
     "cartpole-seeds-small-replay": Workload("CartPole-v1", _SEEDS | {"buffer_size": 2_000}),
     "cartpole-envpool": Workload("CartPole-v1", _SMALL_DQN | {"algorithm": "dqn"}),
+    **{
+        f"swingup-{name}": Workload("CartpoleSwingup-0", _SMALL_DQN | x)
+        for name, x in _PARTS.items()
+    },
+    "large-table": Workload("DeepSea-300", {"algorithm": "bootstrapped", "preset": "discrete"}),
     "cartpole-explorer": Workload("CartPole-v1", {}),
     "deep-sea-explorer": Workload("DeepSea-50", {}),
     "minigrid-explorer": Workload("MiniGrid-DoorKey-8x8-v0", {}),
@@ -48,4 +62,7 @@ WORKLOADS: dict[str, Workload] = {
     "pong": Workload("Pong-v5", {"learning_starts": 1_000, "buffer_size": 50_000}),
 }
 
-DEFAULT = ("update-mlp", "update-atari", "deep-sea-20", "cartpole-envpool", "pong-dqn")
+DEFAULT = (
+    *("update-mlp", "update-atari", "deep-sea-20", "deep-sea-explorer"),
+    *("cartpole-envpool", "pong-dqn"),
+)

@@ -36,8 +36,10 @@ def evaluation(result: Any) -> str:
 
 
 def bench(result: dict[str, Any]) -> str:
-    """The machine, and each workload's figures."""
-    return f"{table([result['machine']])}\n\n{table(result['results'])}"
+    """The machine, any changed settings, and each workload's figures."""
+    facts = result["machine"] | {f"--{name}": value for name, value in result["settings"].items()}
+    rows = [{"of": name, "value": value} for name, value in facts.items() if value is not None]
+    return f"{table(rows).partition('\n')[2]}\n\n{table(result['results'])}"
 
 
 def _sweep(runs: list[Any]) -> str:

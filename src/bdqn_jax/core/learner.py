@@ -159,7 +159,7 @@ class Learner:
             table = at.add(steps, mode="drop")
         age = (state.target_age + 1) % self.target_period
 
-        def followed(copy: Params | None, rule: Callable[[Array, Array], Array]) -> Tree:
+        def followed(copy: Tree, rule: Callable[[Array, Array], Array]) -> Tree:
             new = functools.partial(self.optimizer.followed, opt_state, rule, copy, params)
             return copy and _when(age == 0, new, copy)
 

@@ -123,14 +123,15 @@ class ActiveRun:
             "steps_per_second": steps / self.clock.training_seconds if steps else 0.0,
             "seeds": [history.summary() for history in self.histories],
             "origin": self.plan.recipe.origin,
-            "versions": _versions(),
+            "versions": versions(),
             "devices": devices.describe(),
             "placement": self._placement,
         }
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
+    """Of Python, and of the packages that a result depends on."""
     installed = (name for name in PACKAGES if any(importlib.metadata.distributions(name=name)))
     packages = {name: importlib.metadata.version(name) for name in installed}
     return {"python": platform.python_version()} | packages
