@@ -1,26 +1,15 @@
 """How much faster than its peers is bdqn_jax, on the same work and the same machine?"""
 
-import functools
-import json
 import os
 import subprocess
 import sys
-import venv
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 import bdqn_jax as bdqn
+from experiments.peers import command
 from experiments.study import Row, Study, distinct, panels, select
-
-SCRIPTS = Path(__file__).with_name("peers")
-HOME = Path(__file__).parents[1] / ".peers"
-PACKAGES = {
-    "bsuite": ["bsuite==0.3.6", "dm-haiku", "jax", "optax", "rlax"],
-    "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
-    "torch": ["torch==2.13.0", "stable-baselines3==2.9.2", "sbx-rl==0.28.0", "envpool"],
-}
 
 
 class Peer(NamedTuple):
@@ -38,10 +27,8 @@ def _baselines(library: str, env: str) -> Peer:
 
 
 def _rejax(replay: int, **sizes: int) -> Peer:
-    cores = (1, 2) if sizes["seeds"] > 1 else (1,)
-    return Peer(
-        "rejax", "rejax", "rejax_dqn.py", [sizes | {"replay": replay, "cores": n} for n in cores]
-    )
+    own = sizes | {"replay": replay, "cores": os.cpu_count() if sizes["seeds"] > 1 else 1}
+    return Peer("rejax", "rejax", "rejax_dqn.py", [own, own | {"compiler_options": {}}])
 
 
 REPLAY_SIZES = {"-small-replay": 2_000, "": 100_000}
@@ -67,22 +54,11 @@ RIVALS: dict[str, list[Peer]] = {
 }
 
 
-@functools.cache
-def interpreter(home: str) -> Path:
-    """The Python of a peer's own environment, installed on first use."""
-    folder = HOME / home
-    python, done = folder / "bin" / "python", folder / "installed.txt"
-    if not done.exists():
-        venv.create(folder, with_pip=True, clear=True)
-        subprocess.run([python, "-m", "pip", "install", "-qq", *PACKAGES[home]], check=True)
-        done.write_bytes(subprocess.check_output([python, "-m", "pip", "freeze"]))
-    return python
-
-
 def time_peer(peer: Peer, variant: Row, seconds: float) -> float:
     """A peer's steady rate, in a fresh process."""
-    arguments = json.dumps(variant | {"seconds": seconds})
-    output = subprocess.check_output([interpreter(peer.home), SCRIPTS / peer.script, arguments])
+    output = subprocess.check_output(
+        command(peer.home, peer.script, variant | {"seconds": seconds})
+    )
     return float(output.split()[-1])
 
 

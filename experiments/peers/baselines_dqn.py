@@ -1,46 +1,13 @@
 """Steps a second of the DQN of Stable-Baselines3 or SBX, on envpool."""
 
 import importlib
-from typing import Any
 
-import envpool
-import numpy as np
 import torch
-from stable_baselines3.common.vec_env import VecEnv
+from pool import Pool
 from timing import SETTINGS, report
 
 ATARI = SETTINGS["env"] == "Pong-v5"
 COUNT = 8 if ATARI else 16
-
-
-class Pool(VecEnv):
-    """envpool behind the interface that both libraries expect."""
-
-    def __init__(self) -> None:
-        threads = {} if ATARI else {"num_threads": 1}
-        self.pool = envpool.make_gymnasium(SETTINGS["env"], num_envs=COUNT, **threads)
-        super().__init__(COUNT, self.pool.observation_space, self.pool.action_space)
-
-    def reset(self) -> Any:
-        return self.pool.reset()[0]
-
-    def step_async(self, actions: np.ndarray) -> None:
-        self.actions = np.asarray(actions)
-
-    def step_wait(self) -> Any:
-        obs, reward, terminated, truncated, _ = self.pool.step(self.actions)
-        infos: list[dict[str, Any]] = [{} for _ in range(COUNT)]
-        if len(ended := np.flatnonzero(terminated | truncated).astype(np.int32)):
-            for row in ended:
-                infos[row]["terminal_observation"] = obs[row].copy()
-                infos[row]["TimeLimit.truncated"] = truncated[row] and not terminated[row]
-            obs[ended] = self.pool.reset(ended)[0]
-        return obs, reward, terminated | truncated, infos
-
-    def get_attr(self, *_: Any) -> list[None]:
-        return [None] * COUNT
-
-    close = env_is_wrapped = env_method = set_attr = get_attr
 
 
 torch.set_num_threads(SETTINGS["threads"])
@@ -51,7 +18,7 @@ else:
     network = {"net_arch": [] if ATARI else [64, 64], "optimizer_kwargs": {"fused": True}}
 model = library.DQN(
     "CnnPolicy" if ATARI else "MlpPolicy",
-    Pool(),
+    Pool(SETTINGS["env"], COUNT, **({} if ATARI else {"num_threads": 1})),
     policy_kwargs=network,
     batch_size=32 if ATARI else 64,
     train_freq=1,

@@ -30,10 +30,13 @@ def advance(one: Any) -> Any:
 
 
 if SEEDS == 1:
-    state, call = jax.tree.map(lambda x: x[0], state), jax.jit(advance)
+    state, each = jax.tree.map(lambda x: x[0], state), advance
 else:
-    state = jax.tree.map(lambda x: x.reshape(CORES, -1, *x.shape[1:]), state)
-    call = jax.pmap(jax.vmap(advance))
+    mesh, spread = jax.sharding.Mesh(jax.devices(), "seeds"), jax.P("seeds")
+    each = jax.shard_map(
+        jax.vmap(advance), mesh=mesh, in_specs=spread, out_specs=spread, check_vma=False
+    )
+call = jax.jit(each, compiler_options=SETTINGS["compiler_options"])
 
 
 def chunk() -> int:

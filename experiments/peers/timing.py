@@ -16,3 +16,13 @@ def report(work: Callable[[], int]) -> None:
     while time.perf_counter() - began < SETTINGS["seconds"]:
         done += work()
     print(done / (time.perf_counter() - began))
+
+
+def curve[T](state: T, train: Callable[[T], T], scores: Callable[[T], Any]) -> None:
+    """For ever, train and then print the training seconds so far and each seed's score."""
+    seconds = 0.0
+    while True:
+        began = time.perf_counter()
+        state = train(state)
+        seconds += time.perf_counter() - began
+        print(json.dumps([seconds, [float(score) for score in scores(state)]]), flush=True)

@@ -52,13 +52,13 @@ def compile_all(lowered: dict[str, jax.stages.Lowered], brief: Container[str]) -
         hasty: Any = {"xla_backend_optimization_level": 0} if name in brief and on_cpu() else {}
         return lowered[name].compile(options | hasty)
 
-    options = _compiler_options()
+    options = compiler_options()
     with ThreadPoolExecutor() as pool:
         return dict(zip(lowered, pool.map(compile_one, lowered), strict=True))
 
 
 @functools.cache
-def _compiler_options() -> dict[str, Any]:
+def compiler_options() -> dict[str, Any]:
     """Those of our options that this release of XLA knows. They only ever change the speed."""
 
     def is_known(name: str) -> bool:
