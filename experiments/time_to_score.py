@@ -20,11 +20,11 @@ from experiments.study import Row, Study, distinct, panels, select
 SEEDS, EPISODES, HELD = 8, 16, 3
 EVALUATIONS = 100
 """The most that any agent gets."""
-PATIENCE = 3
-"""A peer is stopped once it has taken this many times as long as our faster agent."""
+PATIENCE, LONGEST = 3, 75
+"""Others are stopped at so many times the best time so far, and the first agent at so many seconds."""
 OURS: dict[str, Row] = {
-    "default": {"num_envs": 32, "steps_per_update": 16},
-    "quick": {"algorithm": "quick"},
+    "quick": {"preset": "quick"},
+    "default": {"num_envs": 32, "steps_per_update": 8},
 }
 
 
@@ -99,14 +99,17 @@ def theirs(env: str, candidate: Row, task: Task, patience: float) -> Iterator[Ro
 
 
 def race(env: str) -> list[Row]:
-    """Our agents, and then each candidate of each peer. One that is beaten is not waited for."""
+    """Each agent in turn. A peer that another peer has beaten is not waited for."""
     task = TASKS[env]
-    rows = [{"agent": name} | row for name, own in OURS.items() for row in ours(env, own, task)]
-    patience = PATIENCE * min(select(rows, "seconds", held=True), default=rows[-1]["seconds"])
+    quick = ours(env, OURS["quick"] | {"time_limit": LONGEST}, task)
+    curves, patience = {"quick": quick}, min(PATIENCE * quick[-1]["seconds"], 2 * LONGEST)
     for name, candidate in CANDIDATES[env].items():
-        rows += [{"agent": name} | row for row in theirs(env, candidate, task, patience)]
-        patience = min(patience, rows[-1]["seconds"])
-    return rows
+        curves[name] = [*theirs(env, candidate, task, patience)]
+        patience = min(patience, curves[name][-1]["seconds"])
+    curves["default"] = ours(
+        env, OURS["default"] | {"time_limit": min(PATIENCE * patience, LONGEST)}, task
+    )
+    return [{"agent": name} | row for name, curve in curves.items() for row in curve]
 
 
 def whole_processes(study: Study) -> list[Row]:
@@ -122,7 +125,9 @@ def whole_processes(study: Study) -> list[Row]:
         for name, folder in folders.items():
             words = ["train", "CartPole-v1", f"--seed={seed}", "--run-dir", folder]
             commands[name] = [sys.executable, "-m", "bdqn_jax", *words]
-        commands["quick"].append("--algorithm=quick")
+        commands["quick"].append("--preset=quick")
+        if 0 < seed < 5:  # The untuned study has the default agent's other seeds.
+            del commands["default"]
         for name, words in commands.items():
             began = time.perf_counter()
             output = subprocess.run(words, env=env, capture_output=True, check=True).stdout

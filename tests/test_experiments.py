@@ -15,7 +15,7 @@ NAMES = "atari bandits chain critique masks overestimation regression speed stoc
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
-@pytest.mark.parametrize("name", [*NAMES.split(), "untuned", "workflow"])
+@pytest.mark.parametrize("name", [*NAMES.split(), "untuned", "workflow", "time_to_score"])
 def test_a_quick_study_writes_its_numbers_and_its_figure(name, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "--quick", "--output", str(tmp_path)])
     runpy.run_module(f"experiments.{name}", run_name="__main__")

@@ -17,7 +17,9 @@ class Convolution(nn.Module):
 
     @nn.compact
     def __call__(self, x: Any) -> Any:
-        x = nn.relu(nn.LayerNorm()(nn.Conv(16, (3, 3), padding="VALID")(x)))
+        # As a product with patches: inside a loop on the CPU, a convolution's gradient is slow.
+        patches = [x[:, i : i + 8, j : j + 8] for i in range(3) for j in range(3)]
+        x = nn.relu(nn.LayerNorm()(nn.Dense(16)(jnp.concatenate(patches, axis=-1))))
         return x.reshape(len(x), -1)
 
 

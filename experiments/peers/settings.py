@@ -18,11 +18,11 @@ _DQN: Settings = {
 }
 """rejax's for Acrobot, with 8 environments for 10, and an epsilon that falls five times as soon."""
 _PQN_MINATAR: Settings = {
-    **{"num_envs": 128, "num_steps": 32, "num_minibatches": 32, "num_epochs": 2},
+    **{"num_envs": 32, "num_steps": 32, "num_minibatches": 8, "num_epochs": 2},
     **{"learning_rate": 5e-4, "max_grad_norm": 10, "td_lambda": 0.65},
-    **{"total_timesteps": 10**7, "exploration_fraction": 0.1},
+    **{"total_timesteps": 10**7, "exploration_fraction": 0.01},
 }
-"""From purejaxql's pqn_minatar.yaml."""
+"""purejaxql's pqn_minatar.yaml, with a quarter of the environments and a tenth of epsilon's fall."""
 _SBX: Settings = {
     **{"num_envs": 16, "train_freq": 4, "gradient_steps": 16, "batch_size": 128},
     **{
@@ -44,11 +44,9 @@ _CLASSIC = {
     "rejax DQN": {"library": "DQN", "agent": _DQN, "vmap": False},
     "SBX": {"library": "SBX", "agent": _SBX},
 }
-_HASTY = _PQN_MINATAR | {"num_envs": 32, "num_minibatches": 8, "exploration_fraction": 0.01}
 _MINATAR = {
-    "PQN, tuned": _pqn(_HASTY, convolution=True, vmap=False),
-    "PQN, dense": _pqn(_HASTY),
-    "PQN": _pqn(_PQN_MINATAR, convolution=True, vmap=False),
+    "PQN, dense": _pqn(_PQN_MINATAR),
+    "PQN, convolution": _pqn(_PQN_MINATAR, convolution=True, vmap=False),
 }
 CANDIDATES: dict[str, dict[str, Settings]] = {
     "CartPole-v1": _CLASSIC,

@@ -52,6 +52,7 @@ WORKLOADS: dict[str, Workload] = {
         for name, x in _PARTS.items()
     },
     "large-table": Workload("DeepSea-300", {"algorithm": "bootstrapped", "preset": "discrete"}),
+    "cartpole-quick": Workload("CartPole-v1", {"preset": "quick"}),
     "cartpole-explorer": Workload("CartPole-v1", {}),
     "deep-sea-explorer": Workload("DeepSea-50", {}),
     "minigrid-explorer": Workload("MiniGrid-DoorKey-8x8-v0", {}),

@@ -62,7 +62,13 @@ class Statistics(NamedTuple):
         z = (x - self.mean[None]) * _reciprocal(LINEAR_RANGE * self.deviation)[None]
         between = jnp.maximum(self.samples - self.at_ends.sum(axis=0), 0)
         share = (between / jnp.maximum(self.samples, 1))[None]
-        return share * GAIN * LINEAR_RANGE * jnp.arcsinh(z) + (1 - share) * self.within_range(x)
+        return share * GAIN * LINEAR_RANGE * _arcsinh(z) + (1 - share) * self.within_range(x)
+
+
+def _arcsinh(z: Array) -> Array:
+    """Twice as fast as XLA's, which also keeps the last digits of values near 0."""
+    size = jnp.minimum(jnp.abs(z), 1e19)
+    return jnp.sign(z) * jnp.log(size + jnp.sqrt(size * size + 1))
 
 
 def _reciprocal(scale: Array) -> Array:

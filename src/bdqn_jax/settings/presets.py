@@ -120,6 +120,12 @@ PRESETS: dict[str, Settings] = {
     "explorer": _EXPLORER,
     # Such a view is often a part of the world, in which a policy without memory goes in circles.
     "explorer-grid": _EXPLORER | {"repeat_penalty": 0.05, "gamma": 0.98},
+    # Few, large steps on a short replay. It explores no further than its random actions reach.
+    "quick": _EXPLORER
+    | {"algorithm": "bootstrapped", "num_heads": 5, "torso_sizes": (64, 64), "n_step": 4}
+    | {"target_rule": "plain", "target_period": 10, "averaging": 0.1, "normalize_rewards": True}
+    | {"learning_rate": 3e-3, "batch_size": 128, "steps_per_update": 32.0, "learning_starts": 512}
+    | {"buffer_size": 32_768, "epsilon_start": 1.0, "epsilon_end": 0.05, "epsilon_steps": 4_000},
     "classic": _CLASSIC,
     # Among few states, the random actions inside a long return cost more than its speed gains.
     "discrete": _CLASSIC
