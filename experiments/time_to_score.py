@@ -21,7 +21,7 @@ SEEDS, EPISODES, HELD = 8, 16, 3
 EVALUATIONS = 100
 """The most that any agent gets."""
 PATIENCE, LONGEST = 3, 75
-"""Others are stopped at so many times the best time so far, and the first agent at so many seconds."""
+"""Peers get so many times our seconds, and we get at most so many."""
 OURS: dict[str, Row] = {
     "quick": {"preset": "quick"},
     "default": {"num_envs": 32, "steps_per_update": 8},

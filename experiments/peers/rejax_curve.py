@@ -1,4 +1,4 @@
-"""The learning curve of rejax's PQN or DQN on gymnax, for some seeds. With `whole`, one plain run."""
+"""The learning curve of rejax's PQN or DQN on gymnax; or with `whole`, one plain run."""
 
 from typing import Any
 
