@@ -12,7 +12,7 @@ import pytest
 import bdqn_jax as bdqn
 from bdqn_jax.cli import grids
 from bdqn_jax.loops.base import Loop
-from bdqn_jax.recent import Recent
+from bdqn_jax.recent import LastUsed
 from bdqn_jax.training import memory, programs
 from tests.tasks import TINY, HostTabular, assert_same_run, flags, train
 
@@ -24,7 +24,7 @@ def sweep(grid, env="DeepSea-5", **settings):
 
 def alone(*env, **settings):
     """A run with programs of its own, which have never seen another's numbers."""
-    with mock.patch.object(programs, "_recent", Recent()):
+    with mock.patch.object(programs, "_recent", LastUsed()):
         return train(*env, **settings)
 
 

@@ -11,7 +11,7 @@ from bdqn_jax.envs.registry import Env
 from bdqn_jax.errors import BdqnError
 from bdqn_jax.loops.base import Stream
 from bdqn_jax.loops.evaluation import Evaluator
-from bdqn_jax.recent import Recent
+from bdqn_jax.recent import LastUsed
 from bdqn_jax.reports import video as videos
 from bdqn_jax.results import Policies
 from bdqn_jax.runs.files import PathLike
@@ -19,7 +19,7 @@ from bdqn_jax.settings import build
 from bdqn_jax.settings.presets import Settings
 from bdqn_jax.settings.recipe import Parts, Recipe, require_objects
 
-_evaluators = Recent()
+_evaluators = LastUsed()
 
 
 def play(
@@ -41,7 +41,7 @@ def play(
     parts = dataclasses.replace(model.parts, actor=given.actor, acting=given.acting)
     key = build.structure(recipe) + repr([id(x) for x in (env, *vars(parts).values())])
     if key not in cache:  # A user's objects may change between calls, so only names last longer.
-        recent = Recent() if parts.names or env is not None else _evaluators
+        recent = LastUsed() if parts.names or env is not None else _evaluators
         cache[key] = recent.get(key, lambda: _evaluator(env, recipe, parts))
     evaluator, numbers = cache[key], build.numbers(recipe.config)
     if video is not None and evaluator.env.jax_env:

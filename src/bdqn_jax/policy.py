@@ -18,7 +18,7 @@ from bdqn_jax.core.memory import Memory, discouraged
 from bdqn_jax.core.values import Weights
 from bdqn_jax.envs.steps import MASK_KEY
 from bdqn_jax.errors import BdqnError
-from bdqn_jax.recent import Recent
+from bdqn_jax.recent import LastUsed
 from bdqn_jax.runs import arrays, files, migrations, schema
 from bdqn_jax.runs.directory import Directory, policy_name
 from bdqn_jax.settings import build
@@ -31,7 +31,7 @@ NETWORK_PARTS = ("torso", "head")
 CHECK_TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}
 """How far, relative to their size, reloaded Q-values may be from the stored ones."""
 _NOT_FINITE = -1
-_recent = Recent()
+_recent = LastUsed()
 
 
 class Model:

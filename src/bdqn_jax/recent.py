@@ -9,7 +9,7 @@ import jax
 KEPT = 12
 
 
-class Recent:
+class LastUsed:
     """Give it nothing that is built from a user's objects, which may change between calls."""
 
     def __init__(self) -> None:

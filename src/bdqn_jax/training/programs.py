@@ -10,11 +10,11 @@ from bdqn_jax.loops.offline import OfflineLoop
 from bdqn_jax.parallel import devices
 from bdqn_jax.parallel.placement import Placement
 from bdqn_jax.policy import Model
-from bdqn_jax.recent import Recent
+from bdqn_jax.recent import LastUsed
 from bdqn_jax.settings import build
 from bdqn_jax.training.plans import Plan
 
-_recent = Recent()
+_recent = LastUsed()
 
 
 class Programs(NamedTuple):
