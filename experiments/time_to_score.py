@@ -20,8 +20,8 @@ from experiments.study import Row, Study, distinct, panels, select
 SEEDS, EPISODES, HELD = 8, 16, 3
 EVALUATIONS = 100
 """The most that any agent gets."""
-PATIENCE, LONGEST = 3, 75
-"""Peers get so many times our seconds, and we get at most so many."""
+PATIENCE = 3
+"""A peer gets so many times our seconds, and the default agent so many times the best peer's."""
 OURS: dict[str, Row] = {
     "quick": {"preset": "quick"},
     "default": {"num_envs": 32, "steps_per_update": 8},
@@ -29,11 +29,12 @@ OURS: dict[str, Row] = {
 
 
 class Task(NamedTuple):
-    """A score to reach, and the steps between evaluations."""
+    """A score to reach, the steps between evaluations, and the most seconds that we get."""
 
     score: float
     every: int
     settings: Row
+    longest: float = 60
 
 
 _GYMNAX = {"backend": "gymnax"}
@@ -41,7 +42,7 @@ _MINATAR = {"sticky_actions": 0}  # As in gymnax, and so in rejax.
 TASKS = {
     "CartPole-v1": Task(475, 4_096, _GYMNAX),
     "Acrobot-v1": Task(-100, 4_096, _GYMNAX),
-    "LunarLander-v3": Task(200, 8_192, {}),
+    "LunarLander-v3": Task(200, 8_192, {}, 110),
     "Breakout-MinAtar": Task(10, 16_384, _MINATAR),
     "Asterix-MinAtar": Task(17, 32_768, _MINATAR),
 }
@@ -72,6 +73,8 @@ def ours(env: str, settings: Row, task: Task, evaluations: int = EVALUATIONS) ->
     lengths = {"total_timesteps": evaluations * task.every, "eval_every": task.every}
     lengths |= {"num_seeds": SEEDS, "eval_episodes": EPISODES, "checkpoint_every": 0}
     run = bdqn.train(env, stop=stop, progress=False, **lengths | task.settings | settings)
+    if not seen:
+        return []
     seconds = np.interp([*seen], *np.transpose(run.summary["timeline"]))
     rows = [point(n, task, x, [*seen.values()][:n]) for n, x in enumerate(seconds, 1)]
     count = next((n for n, row in enumerate(rows, 1) if row["held"]), len(rows))
@@ -101,13 +104,13 @@ def theirs(env: str, candidate: Row, task: Task, patience: float) -> Iterator[Ro
 def race(env: str) -> list[Row]:
     """Each agent in turn. A peer that another peer has beaten is not waited for."""
     task = TASKS[env]
-    quick = ours(env, OURS["quick"] | {"time_limit": LONGEST}, task)
-    curves, patience = {"quick": quick}, min(PATIENCE * quick[-1]["seconds"], 2 * LONGEST)
+    quick = ours(env, OURS["quick"] | {"time_limit": task.longest}, task)
+    curves, patience = {"quick": quick}, min(PATIENCE * quick[-1]["seconds"], 2 * task.longest)
     for name, candidate in CANDIDATES[env].items():
         curves[name] = [*theirs(env, candidate, task, patience)]
         patience = min(patience, curves[name][-1]["seconds"])
     curves["default"] = ours(
-        env, OURS["default"] | {"time_limit": min(PATIENCE * patience, LONGEST)}, task
+        env, OURS["default"] | {"time_limit": min(PATIENCE * patience, task.longest / 2)}, task
     )
     return [{"agent": name} | row for name, curve in curves.items() for row in curve]
 

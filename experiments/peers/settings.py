@@ -49,11 +49,9 @@ _SBX: Settings = {
     "train_freq": 4,
     "gradient_steps": 16,
     "batch_size": 128,
-
-        "learning_rate": 1e-3,
-        "target_update_interval": 256,
-        "policy_kwargs": {"net_arch": [64, 64]}
-    ,
+    "learning_rate": 1e-3,
+    "target_update_interval": 256,
+    "policy_kwargs": {"net_arch": [64, 64]},
     "buffer_size": 100_000,
     "learning_starts": 1_000,
     "epsilon_steps": 10_000,
