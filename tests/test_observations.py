@@ -112,6 +112,18 @@ def test_running_statistics_equal_numpys(seed, size, scale):
     np.testing.assert_allclose(statistics.standardized(x), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("readings", [0, 1])
+def test_many_flags_stay_as_they_are_with_or_without_a_reading(readings):
+    rng = np.random.default_rng(0)
+    flags, reading = rng.integers(2, size=(40, 60)), rng.normal(size=(40, readings))
+    x = np.float32(np.hstack([flags, reading]))
+    found = Statistics.empty(x.shape[1]).updated(x).standardized(x)
+    np.testing.assert_array_equal(found[:, :60], flags)
+    if readings:
+        alone = Statistics.empty(1).updated(x[:, 60:]).standardized(x[:, 60:])
+        np.testing.assert_allclose(found[:, 60:], alone, atol=1e-5)
+
+
 def test_integers_that_would_wrap_are_refused():
     def env():
         return gymnasium.wrappers.TransformObservation(

@@ -3,12 +3,15 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 GAIN = 2.0
 """The deviation of a reading once it is standardised."""
 LINEAR_RANGE = 3.0
 """Beyond about this many deviations it grows only as a logarithm."""
+WIDE = 48
+"""With this many inputs, it pays on the CPU to ask whether any needs that logarithm."""
 
 
 class Statistics(NamedTuple):
@@ -59,10 +62,19 @@ class Statistics(NamedTuple):
 
         So a flag is 0 or 1, and one-hots and sparse codes stay sparse.
         """
-        z = (x - self.mean[None]) * _reciprocal(LINEAR_RANGE * self.deviation)[None]
         between = jnp.maximum(self.samples - self.at_ends.sum(axis=0), 0)
         share = (between / jnp.maximum(self.samples, 1))[None]
-        return share * GAIN * LINEAR_RANGE * _arcsinh(z) + (1 - share) * self.within_range(x)
+
+        def blended() -> Array:
+            z = (x - self.mean[None]) * _reciprocal(LINEAR_RANGE * self.deviation)[None]
+            return share * GAIN * LINEAR_RANGE * _arcsinh(z) + (1 - share) * self.within_range(x)
+
+        def unless_all_flags() -> Array:
+            return lax.cond(share.any(), blended, lambda: self.within_range(x))
+
+        if x.shape[1] < WIDE:
+            return blended()
+        return lax.platform_dependent(cpu=unless_all_flags, default=blended)
 
 
 def _arcsinh(z: Array) -> Array:
