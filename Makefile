@@ -14,8 +14,9 @@ demo: $(VENV)/.installed
 	$(DEMO) --algorithm dqn --run-dir runs/demo/dqn
 	$(BIN)/bdqn plot runs/demo/bootstrapped runs/demo/dqn --kind diagnostics --output runs/demo/deep-sea.png
 
+# Without cached bytecode, each process that a test starts would spend seconds more on imports.
 test: $(VENV)/.developed
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(TESTS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(TESTS)
 
 lint: $(VENV)/.developed
 	$(BIN)/ruff check
