@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
 
 import bdqn_jax as bdqn
 from experiments import peers
@@ -149,8 +150,25 @@ def outcome(rows: list[Row], env: str, agent: str) -> str:
     return f"{'' if select(rows, 'held', **own)[-1] else 'over '}{seconds[-1]:.1f}"
 
 
+def draw(rows: list[Row]) -> Figure:
+    """Each task's curves, with ours in solid lines."""
+    envs, agents = [x for x in distinct(rows, "env") if x in TASKS], distinct(rows, "agent")
+    (figure, axes), lines = panels(min(len(envs) + 1, 3), 1 + len(envs) // 3), {}
+    for env, panel in zip(envs, axes, strict=False):
+        for agent in distinct(rows, "agent", env=env):
+            curve = [select(rows, name, env=env, agent=agent) for name in ("seconds", "median")]
+            style = f"C{agents.index(agent)}" + ("-" if agent in OURS else "--")
+            (lines[agent],) = panel.plot(*curve, style)
+        panel.axhline(TASKS[env].score, color="black", lw=0.5)
+        panel.set(title=env, xlabel=f"training seconds for {SEEDS} seeds", ylabel="median return")
+    for panel in axes[len(envs) :]:
+        panel.set_axis_off()
+    axes[-1].legend(lines.values(), lines, loc="center", frameon=False)
+    return figure
+
+
 def main() -> None:
-    """Run the races, and draw each task's curves."""
+    """Run the races."""
     names = [*TASKS, "whole"]
     study = Study(
         "time_to_score", __doc__, tasks={"nargs": "+", "choices": names, "default": names}
@@ -162,23 +180,12 @@ def main() -> None:
     else:
         rows = study.run(race, [{"env": env} for env in study.arguments.tasks if env in TASKS])
         rows += whole_processes(study) if "whole" in study.arguments.tasks else []
-    envs = [env for env in distinct(rows, "env") if env in TASKS]
-    figure, axes = panels(max(1, min(len(envs), 3)), 1 + (len(envs) > 3))
-    for env, panel in zip(envs, axes, strict=False):
-        for agent in distinct(rows, "agent", env=env):
-            curve = [select(rows, name, env=env, agent=agent) for name in ("seconds", "median")]
-            panel.plot(*curve, "-" if agent in OURS else "--", label=agent)
-        panel.axhline(TASKS[env].score, color="black", lw=0.5)
-        panel.set(title=env, xlabel=f"training seconds for {SEEDS} seeds", ylabel="median return")
-        panel.legend()
-    for panel in axes[len(envs) :]:
-        panel.set_axis_off()
     answer = [
         {"task": env}
         | {name: outcome(rows, env, name) for name in distinct(rows, "agent", env=env)}
         for env in distinct(rows, "env")
     ]
-    study.finish(rows, figure, answer)
+    study.finish(rows, draw(rows), answer)
 
 
 if __name__ == "__main__":
