@@ -15,6 +15,7 @@ from tests.tasks import TINY, assert_same_run, assert_same_weights, loop_of, tra
 from tests.test_components import STATEFUL
 
 IMAGES = {"preset": "pixels", "torso_sizes": 640, "buffer_size": 80_000, "optimizer_eps": 1e-3}
+IMAGES["total_timesteps"] = IMAGES["buffer_size"]
 
 
 def compiled(env, placement, **settings):
