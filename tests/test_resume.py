@@ -409,7 +409,11 @@ def test_a_full_disk_gets_one_line(tmp_path):
         "--run-dir",
         tmp_path,
     ]
-    uncached = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    uncached = os.environ | {
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }
     done = subprocess.run(command, capture_output=True, text=True, env=uncached)
-    assert done.returncode == 1 and done.stderr.splitlines()[1].startswith("bdqn: Cannot write")
-    assert len(done.stderr.splitlines()) == 2 and not any(tmp_path.glob("checkpoints/*"))
+    lines = [line for line in done.stderr.splitlines() if "steps/s" not in line]  # No progress.
+    assert done.returncode == 1 and lines[1].startswith("bdqn: Cannot write")
+    assert len(lines) == 2 and not any(tmp_path.glob("checkpoints/*"))

@@ -352,7 +352,7 @@ def test_seeds_with_different_rates_train_in_one_call():
 
 def test_a_run_like_an_earlier_one_compiles_nothing_and_has_its_own_numbers(monkeypatch):
     first = train()
-    monkeypatch.setattr(devices, "_compiler_options", lambda: {"no such option": 1})
+    monkeypatch.setattr(devices, "compiler_options", lambda: {"no such option": 1})
     again, other = train(), train(gamma=0.5, total_timesteps=400)
     assert_same_weights(first.policy(), again.policy())
     monkeypatch.undo()
