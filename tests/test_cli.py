@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import bdqn_jax as bdqn
-from bdqn_jax.benchmarks import measure
+from bdqn_jax.benchmarks import limits, measure
 from bdqn_jax.benchmarks.noise import Noise
 from bdqn_jax.benchmarks.workloads import WORKLOADS
-from tests.tasks import TINY, flags, train
+from tests.tasks import TINY, flags, found, train
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +95,11 @@ def test_bench_reports_each_figure_and_writes_a_trace(bdqn_command, tmp_path):
     figures = {"compile_seconds", "peak_memory_mb", "arithmetic_share", "bandwidth_share"}
     assert figures <= learner.keys()
     assert list(tmp_path.glob("profile/**/*.xplane.pb"))
+
+
+def test_an_updates_least_traffic_does_not_grow_with_the_states():
+    small, large = (limits.update_cost(found(f"DeepSea-{n}")[1])[1] for n in (20, 100))
+    assert small == pytest.approx(large, rel=0.01)
 
 
 def test_a_plain_bench_is_a_whole_report(bdqn_command, monkeypatch):

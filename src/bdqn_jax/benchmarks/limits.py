@@ -47,7 +47,10 @@ def _fastest(function: Callable[[Any], Any], array: Any) -> float:
 
 
 def update_cost(recipe: Recipe) -> tuple[float, int]:
-    """An update's operations, and its bytes: all state read, and what changes written, once."""
+    """An update's operations, and its bytes: all state read, and what changes written, once.
+
+    Of a table with a row for each state or cell, only a batch's rows need be touched.
+    """
     learner, size = Builder(recipe, Parts()).learner(), recipe.config.batch_size
     state = jax.eval_shape(lambda key: learner.init(key, recipe.sizes), jax.random.PRNGKey(0))
     obs = jax.eval_shape(lambda: observations.zeros(learner.q.network.encoder.space, size))
@@ -56,7 +59,11 @@ def update_cost(recipe: Recipe) -> tuple[float, int]:
     moved = jax.tree.leaves((state, batch, state.params, state.opt_state))
     costs = jax.jit(learner.update).lower(state, batch).cost_analysis()
     operations = (costs or {}).get("flops", math.nan)
-    return operations, sum(array.size * array.dtype.itemsize for array in moved)
+    tables = state.params.table, state.params.cell_values, state.cells and state.cells.slots
+    lengths = {len(table) for table in jax.tree.leaves(tables)}
+    shares = (min(1, size / len(x)) if x.ndim and len(x) in lengths else 1 for x in moved)
+    sizes = (array.size * array.dtype.itemsize for array in moved)
+    return operations, round(math.sumprod(shares, sizes))
 
 
 def collectives(program: str) -> list[tuple[str, int]]:

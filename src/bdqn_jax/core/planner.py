@@ -21,6 +21,7 @@ NEVER = 2.0**24
 BLOCK = 256
 """Rows that are backed up together. Every level's room is a multiple of it."""
 PASSES = 4
+"""Backups of the whole table in a tick, on a GPU."""
 RECENT_STEPS = 1_000
 UNSURE, SURE = 0.45, 0.7
 """The accuracy at which a level begins to be trusted, and at which it wholly is."""
