@@ -1,8 +1,4 @@
-"""The learner and the agent, for use in your own loop. They check what they are given.
-
-Observations, actions and masks are the environment's own. Each function is compiled, and composes
-with `jit`, `vmap` and `scan`.
-"""
+"""The whole agent, on environments that you step."""
 
 import dataclasses
 import functools
@@ -18,44 +14,15 @@ from jaxtyping import Array, Float
 
 from bdqn_jax.core import faults
 from bdqn_jax.core.agent import AgentState
-from bdqn_jax.core.learner import LearnerState
-from bdqn_jax.core.values import Weights
-from bdqn_jax.envs.steps import MASK_KEY
 from bdqn_jax.errors import BdqnError, suggestion
-from bdqn_jax.policy import Model, Policy
+from bdqn_jax.policy import Policy
 from bdqn_jax.replay.storage import NO_FRAME
-from bdqn_jax.settings import build, contracts, resolution
-from bdqn_jax.settings.definitions import Config
+from bdqn_jax.settings import build
 from bdqn_jax.settings.parsing import parse
 from bdqn_jax.settings.recipe import Parts, Recipe
-from bdqn_jax.spaces import Spaces, observations
-from bdqn_jax.spaces.actions import Actions
+from bdqn_jax.spaces import observations
+from bdqn_jax.standalone.base import Standalone, copied, raw_key, recipe_for
 from bdqn_jax.types import Batch, Key, Metrics, Transition, Tree
-
-_SHAPE_BATCHES = (
-    *("n_step", "frame_stack", "clip_rewards", "reward_scale", "reward_noise", "relative_noise"),
-    *("bonus", "sampler", "recent_fraction", "actor", "normalize_rewards"),
-)
-
-
-def make_learner(
-    observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any], **settings: Any
-) -> "Learner":
-    """The learner that training uses, for your own batches from these gymnasium spaces.
-
-    Takes settings, and `torso`, `head`, `optimizer`, `mask`, `loss`, `target_rule` and `objective`
-    as Python objects. No preset applies unless you name one, and the algorithm is bootstrapped.
-    """
-    recipe, parts = _recipe(observation_space, action_space, False, settings, explores=False)
-    if recipe.config.explorer:
-        raise BdqnError("The explorer counts the steps that an agent takes. Use make_agent.")
-    for name in _SHAPE_BATCHES:
-        if name in parts.names or (name in recipe.given and _differs(recipe.config, name)):
-            raise BdqnError(
-                f"{name} would have no effect: a learner uses batches as they are given. "
-                "Apply it to your batches, or use make_agent."
-            )
-    return Learner(recipe.with_settings(frame_stack=1), parts)
 
 
 def make_agent(
@@ -72,119 +39,12 @@ def make_agent(
     preset applies unless you name one. `masked` says that you will pass action masks. With
     `donate`, each call uses up the state that it is given, and replay is updated in place.
     """
-    return Agent(*_recipe(observation_space, action_space, masked, settings, explores=True), donate)
+    return Agent(
+        *recipe_for(observation_space, action_space, masked, settings, explores=True), donate
+    )
 
 
-class _Standalone:
-    """What the learner and the agent have in common."""
-
-    def __init__(self, recipe: Recipe, parts: Parts) -> None:
-        self.config, self._spaces, self._model = recipe.config, recipe.spaces, Model(recipe, parts)
-        self._q = jax.jit(self._model.q.in_rewards)
-
-    def _obs(self, name: str, obs: Tree, size: int | None, space: Any = None) -> Tree:
-        def check(field: observations.Field, array: Array) -> None:
-            message = f"{name} must be a batch of observations of shape {field.shape}."
-            chex.assert_shape(array, (size, *field.shape), custom_message=message)
-
-        space = space or self._model.space
-        obs = observations.conform(space, obs)
-        jax.tree.map(check, space, obs)
-        return obs
-
-    def _action(self, name: str, action: Any, size: int | None) -> Any:
-        action, shape = observations.as_array(action), self._spaces.actions.shape
-        chex.assert_shape(action, (size, *shape), custom_message=f"{name} must be {['B', *shape]}.")
-        chex.assert_type(action, int, custom_message=f"{name} must hold integers.")
-        return action
-
-    def _legal(self, obs: Tree, mask: Any, size: int) -> Any:
-        """A mask that is passed, or else the observation's own."""
-        if mask is None and self._spaces.masked and isinstance(obs, dict):
-            mask = obs.get(MASK_KEY)
-        return None if mask is None else self._spaces.actions.legal(mask, (size,))
-
-
-class Learner(_Standalone):
-    """An ensemble of Q-functions and its masked update."""
-
-    def __init__(self, recipe: Recipe, parts: Parts) -> None:
-        super().__init__(recipe, parts)
-        builder = build.Builder(recipe, contracts.checked(parts))
-        self._learner, self._mask = builder.learner(), builder.mask()
-
-    def init(self, key: Key, obs: Tree = None) -> LearnerState:
-        """A new state. Given a dataset's observations `obs`, it normalises by their statistics."""
-        return self._init(_raw(key), None if obs is None else self._obs("obs", obs, None))
-
-    def update(self, state: LearnerState, batch: Batch) -> tuple[LearnerState, Metrics]:
-        """One gradient step on a `Batch`, and any target copy."""
-        action, heads = self._action("batch.action", batch.action, None), self.config.num_heads
-        size = len(action)
-        reward, discount, mask = map(
-            observations.as_array, (batch.reward, batch.discount, batch.mask)
-        )
-        chex.assert_shape(discount, (size,), custom_message="batch.discount must be [B].")
-        chex.assert_shape(mask, (size, heads), custom_message="batch.mask must be [B, K].")
-        shape = (size, heads)[: max(1, reward.ndim)]
-        chex.assert_shape(reward, shape, custom_message="batch.reward must be [B] or [B, K].")
-        checked = Batch(
-            *(self._obs("batch.obs", batch.obs, size), action, reward, discount),
-            *(self._obs("batch.next_obs", batch.next_obs, size), mask),
-            self._legal(batch.next_obs, batch.next_action_mask, size),
-            self._legal(batch.obs, batch.action_mask, size),
-        )
-        return self._update(state, checked)
-
-    def q_values(self, state: LearnerState, obs: Tree) -> Float[Array, "B K A"]:
-        """Every head's values for a batch of observations, priors included."""
-        return self._q(state.weights, self._obs("obs", obs, None))
-
-    def masks(self, key: Key, count: int) -> Float[Array, "B K"]:
-        """Each head's weight for `count` transitions. Draw them once, and store them."""
-        return self._mask(key, (count, self.config.num_heads))
-
-    def policy(self, state: LearnerState) -> Policy:
-        """The policy of a state."""
-        return Policy(self._model, _copied(state.policy_weights))
-
-    @functools.cached_property
-    def _init(self) -> Any:
-        def init(key: Key, obs: Tree) -> LearnerState:
-            state, encoder = (
-                self._learner.init(key, self._model.recipe.sizes),
-                self._model.q.network.encoder,
-            )
-            return state._replace(
-                statistics={} if obs is None else encoder.update(state.statistics, obs)
-            )
-
-        return jax.jit(init)
-
-    @functools.cached_property
-    def _update(self) -> Any:
-        def update(state: LearnerState, batch: Batch) -> tuple[LearnerState, Metrics]:
-            mask = batch.mask.astype(jnp.float32)
-
-            def inert(array: Array) -> Array:
-                """In a row that no head weighs, a NaN would still reach the gradient as 0 * NaN."""
-                used = jnp.expand_dims(mask.any(axis=1), range(1, array.ndim))
-                return jnp.where(used | jnp.isfinite(array), array, jnp.zeros_like(array))
-
-            reward = batch.reward.astype(jnp.float32).reshape(len(mask), -1)
-            batch = batch._replace(
-                obs=jax.tree.map(inert, batch.obs),
-                action=self._spaces.actions.encode(batch.action),
-                reward=jnp.broadcast_to(reward, mask.shape),
-                discount=batch.discount.astype(jnp.float32),
-                mask=mask,
-            )
-            return self._learner.update(state, batch)
-
-        return jax.jit(update)
-
-
-class Agent(_Standalone):
+class Agent(Standalone):
     """Acts, observes and learns, as pure functions of an explicit state."""
 
     def __init__(self, recipe: Recipe, parts: Parts, donate: bool) -> None:
@@ -209,7 +69,7 @@ class Agent(_Standalone):
                 "Give other settings, and any that is 0 by default, to make_agent."
             )
         parse({k: v for k, v in numbers.items() if isinstance(v, int | float)})
-        return self._init(_raw(key), self.numbers | numbers)
+        return self._init(raw_key(key), self.numbers | numbers)
 
     def act(
         self, state: AgentState, obs: Tree, action_mask: Any = None
@@ -260,7 +120,7 @@ class Agent(_Standalone):
 
     def policy(self, state: AgentState) -> Policy:
         """The policy of a state."""
-        return Policy(self._model, _copied(self.check(state).learner.policy_weights))
+        return Policy(self._model, copied(self.check(state).learner.policy_weights))
 
     def check(self, state: AgentState) -> AgentState:
         """Raise the error for any fault so far, such as a NaN reward. Under `jit` it cannot."""
@@ -340,30 +200,3 @@ def _leaving_storage(function: Any, jit: Any) -> Any:
         return holding(rest, state.replay.storage), result
 
     return call
-
-
-def _recipe(
-    observed: Any, actions: Any, masked: bool, settings: dict[str, Any], explores: bool
-) -> tuple[Recipe, Parts]:
-    parts, plain = Parts.split(settings)
-    layer: dict[str, Any] = parse(plain) | {"python_objects": parts.names}
-    space = observations.describe(observed)
-    masked |= isinstance(space, dict) and MASK_KEY in space and layer.get("use_action_mask", True)
-    advice = {} if explores else {"algorithm": "bootstrapped"}
-    if explores and layer.get("algorithm", "explorer") == "explorer":
-        advice = resolution.by_spaces(jax.tree.leaves(space), layer)
-    return Recipe.resolve([layer], Spaces(space, Actions.of(actions), masked), advice), parts
-
-
-def _differs(config: Config, name: str) -> bool:
-    return getattr(config, name) != getattr(Config(), name)
-
-
-def _raw(key: Key) -> Array:
-    """A state holds keys as plain arrays, which NumPy can read."""
-    return jax.random.key_data(key)
-
-
-def _copied(weights: Weights) -> Weights:
-    """A policy must outlive a state that is donated."""
-    return jax.tree.map(np.array, weights)
