@@ -100,6 +100,17 @@ def setting_score(experiment: str, setting: Row, log: list[Row]) -> float:
     return float(np.clip(score, 0, 1))
 
 
+def is_decided(experiment: str, log: list[Row], episodes: int) -> bool:
+    """Whether a run that only passes or fails would get the same score however it went on."""
+    if experiment.startswith("deep_sea"):
+        return solved_at(log, stochastic=experiment != "deep_sea") is not None
+    if not experiment.startswith(("umbrella", "memory")):
+        return False
+    ends = {"total_regret": 0, "total_perfect": 1}, {"total_regret": 2, "total_perfect": 0}
+    best, worst = (setting_score(experiment, {}, log + [x] * (episodes - len(log))) for x in ends)
+    return best == worst
+
+
 def experiment_score(experiment: str, scores: list[float]) -> float:
     """The settings' mean. Across noises or scales, bsuite takes off half their deviation."""
     mean = float(np.mean(scores))
@@ -113,8 +124,7 @@ def trial(experiment: str, number: int, episodes: int = 0, **agent: Any) -> list
     episodes = episodes or sweep(experiment).NUM_EPISODES
 
     def stop(history: Any) -> bool:
-        is_sea = experiment.startswith("deep_sea")
-        return len(log) >= episodes or (is_sea and bool(solved_at(log, "stoch" in experiment)))
+        return len(log) >= episodes or is_decided(experiment, log, episodes)
 
     run = bdqn.train(
         functools.partial(Recorded, f"{experiment}/{number}", log),

@@ -69,7 +69,7 @@ def test_blocks_do_the_same_work_as_single_ticks(monkeypatch, env, settings):
     )
     in_blocks = train(env, **settings)
     assert_same_run(plain, in_blocks, exactly=False)
-    assert len(set(calls)) == (3 if env == "DeepSea-5" else 5)  # Every program had its turn.
+    assert len(set(calls)) == (3 if env == "DeepSea-5" else 7)  # Every program had its turn.
 
 
 @hypothesis.given(st.integers(0, 6), st.integers(0, 8), st.integers(0, 99), st.integers(1, 900))

@@ -17,7 +17,7 @@ from bdqn_jax.core.agent import AgentState, Numbers
 from bdqn_jax.envs.registry import Environment
 from bdqn_jax.loops.schedule import Schedule
 from bdqn_jax.parallel import devices
-from bdqn_jax.parallel.placement import Placement, broadcast, on
+from bdqn_jax.parallel.placement import Placement, broadcast, on, shardings_of
 from bdqn_jax.settings import build
 from bdqn_jax.settings.recipe import Parts, Recipe
 from bdqn_jax.spaces import observations
@@ -103,7 +103,7 @@ class Loop(abc.ABC):
         self._init = jax.jit(placement.each_seed(lambda own: self._init_seed(*own)))
         self.shapes = self._placed(self._init.eval_shape(self._init_shapes()))
         """The state's shapes and shardings."""
-        self.shardings = jax.tree.map(lambda array: array.sharding, self.shapes)
+        self.shardings = shardings_of(self.shapes)
 
     def compile(self, fresh: bool) -> None:
         """Compile every program, and if the run is `fresh` the one that makes its first state."""
@@ -113,7 +113,8 @@ class Loop(abc.ABC):
             init = jax.jit(self._init, out_shardings=self.shardings)
             lowered["init"] = init.lower(self._init_shapes())
         small = sum(x.size for x in jax.tree.leaves(self.shapes.agent.learner.params)) < 2**20
-        self.programs |= devices.compile_all(lowered, brief=["init", "begin"] * small)
+        brief = ["join", "split"] + ["init", "begin"] * small
+        self.programs |= devices.compile_all(lowered, brief)
 
     def init(self, seeds: Sequence[int], numbers: Numbers | None = None) -> State:
         """Some seeds' first state. Each of the `numbers` is one for all, or one for each seed."""

@@ -5,7 +5,7 @@ is only dispatched, so it overlaps the next step. The order is fixed, so a seed 
 """
 
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
@@ -18,34 +18,11 @@ from bdqn_jax.envs.host import HostEnvs
 from bdqn_jax.envs.steps import Observation, Step
 from bdqn_jax.errors import BdqnError
 from bdqn_jax.loops.base import Loop, SeedGroup, State, Stream, Trace
+from bdqn_jax.loops.packing import Packed, Packing
 from bdqn_jax.parallel import hosts
-from bdqn_jax.parallel.placement import broadcast
+from bdqn_jax.parallel.placement import broadcast, shardings_of
 from bdqn_jax.settings import build
 from bdqn_jax.types import Tree
-
-
-class _Part:
-    """The leaves of a state that a call changes. It is given those in place, and reads the rest."""
-
-    def __init__(self, like: State, pick: Callable[[State], Tree]) -> None:
-        self.pick, self._structure = pick, jax.tree.structure(like)
-        places = range(len(jax.tree.leaves(like)))
-        self._changed = jax.tree.leaves(pick(jax.tree.unflatten(self._structure, places)))
-        self._read = [n for n in places if n not in self._changed]
-
-    def split(self, leaves: list[Any]) -> tuple[list[Any], list[Any]]:
-        return [leaves[place] for place in self._changed], [leaves[place] for place in self._read]
-
-    def joined(self, changed: list[Any], read: list[Any]) -> State:
-        leaves = dict(zip([*self._changed, *self._read], [*changed, *read], strict=True))
-        return jax.tree.unflatten(self._structure, [leaves[place] for place in sorted(leaves)])
-
-    def call(self, program: Any, leaves: list[Any], *arguments: Any) -> Any:
-        """Run a program, put what it changed into `leaves`, and give its other result."""
-        changed, result = program(*self.split(leaves), *arguments)
-        for place, leaf in zip(self._changed, changed, strict=True):
-            leaves[place] = leaf
-        return result
 
 
 class HostLoop(Loop):
@@ -58,38 +35,31 @@ class HostLoop(Loop):
         """`begin` and `act` also give each environment's [action, head, faults]."""
         present, flags = self._pending[0], self._each_env("bool")
         step = Step(present, self._each_env("float32"), flags, flags, present)
+        packed, small = self.packing.shapes, self.packing.small
+        join = jax.jit(self.packing.join, out_shardings=shardings_of(packed.small))
+        split = jax.jit(self.packing.split, out_shardings=shardings_of(small))
         functions = {
-            "begin": self._in_place(self._begin, self.acted, present),
-            "act": self._in_place(self._act, self.acted, step),
-            "learn": self._in_place(self._update, self.learned, None, np.int32(0)),
+            "begin": (self._jitted(self._begin), (packed, present)),
+            "act": (self._jitted(self._act), (packed, step)),
+            "learn": (self._jitted(self._update), (packed, None, np.int32(0))),
+            "join": (join, (small,)),
+            "split": (split, (packed.small,)),
         }
         if self.block:
             steady = functools.partial(self._update, updates=self.block.updates)
-            functions["steady"] = self._in_place(steady, self.learned, None)
+            functions["steady"] = self._jitted(steady), (packed, None)
         return functions
 
     def start(self, seeds: Sequence[int], state: State, tick: int, layouts: list[Any]) -> SeedGroup:
         """Host environments cannot be saved, so those of a saved run begin new episodes."""
         blank = jax.tree.map(lambda like: broadcast(0, like), self._pending)
-        return _Group(self, seeds, state._replace(world=blank), tick, layouts)
+        packed = self.packing.pack(state._replace(world=blank), self.programs["join"])
+        return _Group(self, seeds, packed, tick, layouts)
 
     @functools.cached_property
-    def acted(self) -> _Part:
-        """What acting and observing change."""
-
-        def pick(state: State) -> Tree:
-            agent: Any = state.agent
-            counts = agent.explorer and agent.explorer.counts
-            own = agent._replace(numbers={}, learner=agent.learner.observed, explorer=counts)
-            return own, state.world
-
-        return _Part(self.shapes._replace(world=self._pending), pick)
-
-    @functools.cached_property
-    def learned(self) -> _Part:
-        """What learning changes."""
-        like = self.shapes._replace(world=self._pending)
-        return _Part(like, lambda state: (state.agent.learned, state.metrics))
+    def packing(self) -> Packing:
+        """How the state is kept between calls."""
+        return Packing(self.shapes._replace(world=self._pending), self.placement.by_seed)
 
     @property
     def _pending(self) -> tuple[Observation, Any]:
@@ -102,18 +72,16 @@ class HostLoop(Loop):
         shape = (self.placement.seeds, self.config.num_envs, *shape)
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self.placement.by_env)
 
-    def _in_place(self, function: Any, part: _Part, given: Tree, *shared: Any) -> Tree:
-        def one_seed(own: Tree, *shared: Any) -> Tree:
-            state, result = function(part.joined(own[0], own[1]), own[2], *shared)
-            return jax.tree.leaves(part.pick(state)), result
+    def _jitted(self, function: Any) -> Any:
+        """It takes the packed state, what each seed is given, and any values that they share."""
+        each = self.placement.each_seed(lambda own, *shared: function(*own, *shared))
 
-        changed, read = part.split(jax.tree.leaves(self.shapes._replace(world=self._pending)))
-        jitted = jax.jit(
-            lambda *all_: self.placement.each_seed(one_seed)(all_[:3], *all_[3:]),
-            donate_argnums=0,
-            out_shardings=([array.sharding for array in changed], self.placement.by_env),
-        )
-        return jitted, (changed, read, given, *shared)
+        def call(packed: Packed, given: Tree, *shared: Any) -> tuple[Packed, Tree]:
+            state, result = each((self.packing.unpack(packed), given), *shared)
+            return self.packing.pack(state), result
+
+        shardings = shardings_of(self.packing.shapes), self.placement.by_env
+        return jax.jit(call, donate_argnums=0, out_shardings=shardings)
 
     def _begin(self, state: State, present: Observation) -> tuple[State, Array]:
         everywhere = jnp.ones(self.config.num_envs, bool)
@@ -134,10 +102,9 @@ class HostLoop(Loop):
 
 class _Group(SeedGroup):
     def __init__(
-        self, loop: HostLoop, seeds: Sequence[int], state: State, tick: int, layouts: list[Any]
+        self, loop: HostLoop, seeds: Sequence[int], packed: Packed, tick: int, layouts: list[Any]
     ) -> None:
-        self._loop, self.seeds = loop, seeds
-        self._leaves, self._structure = jax.tree.flatten(state)  # A list is quick to dispatch.
+        self._loop, self.seeds, self._packed = loop, seeds, packed
         self._places, self._share, self._count = loop.placement.local_envs(loop.config.num_envs)
         self._statistics = [layouts[place] for place in self._places]
         self._envs: list[HostEnvs] = []
@@ -149,7 +116,8 @@ class _Group(SeedGroup):
 
     @property
     def state(self) -> State:
-        return jax.tree.unflatten(self._structure, self._leaves)._replace(world=None)
+        state = self._loop.packing.unpack(self._packed, self._loop.programs["split"])
+        return state._replace(world=None)
 
     def _open(self, tick: int) -> None:
         loop = self._loop
@@ -160,7 +128,7 @@ class _Group(SeedGroup):
                 self._envs[-1].set_statistics(statistics, frozen=False)
             present = [envs.reset(loop.recipe.spaces) for envs in self._envs]
         first = loop.placement.from_local(present)
-        report = loop.acted.call(loop.programs["begin"], self._leaves, first)
+        self._packed, report = loop.programs["begin"](self._packed, first)
         self._report = loop.placement.to_local(report)
         no = np.zeros(self._count, bool)
         self._steps = [Step(each, no.astype(float), no, no, each) for each in present]
@@ -185,11 +153,11 @@ class _Group(SeedGroup):
                 for step, report, obs in zip(self._steps, self._report, seen, strict=True)
             ]
             infos += [step.info or {} for step in self._steps]
-            report = loop.acted.call(loop.programs["act"], self._leaves, self._uploaded())
+            self._packed, report = loop.programs["act"](self._packed, self._uploaded())
             if loop.block and count == loop.block.updates:
-                loop.learned.call(loop.programs["steady"], self._leaves, None)
+                self._packed, _ = loop.programs["steady"](self._packed, None)
             elif count:
-                loop.learned.call(loop.programs["learn"], self._leaves, None, count)
+                self._packed, _ = loop.programs["learn"](self._packed, None, count)
             self._report = placement.to_local(report)
         with hosts.together():
             if failure:

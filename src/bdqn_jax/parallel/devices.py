@@ -9,9 +9,11 @@ from typing import Any
 import jax
 
 # XLA's library convolutions and reductions lose to its own, and it shuns AVX-512 unless asked.
+# LLVM's higher levels take half as long again, and give these loops no speed.
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
+    "xla_backend_optimization_level": 1,
 }
 
 
@@ -59,13 +61,15 @@ def compile_all(lowered: dict[str, jax.stages.Lowered], brief: Container[str]) -
 
 @functools.cache
 def compiler_options() -> dict[str, Any]:
-    """Those of our options that this release of XLA knows. They only ever change the speed."""
+    """Those of our options that XLA knows and `XLA_FLAGS` leaves open. They are only for speed."""
 
-    def is_known(name: str) -> bool:
+    def is_open(name: str) -> bool:
+        if name in os.environ.get("XLA_FLAGS", ""):
+            return False
         try:
             jax.jit(lambda: 0).lower().compile({name: _CPU_OPTIONS[name]})
         except jax.errors.JaxRuntimeError:
             return False
         return True
 
-    return {name: value for name, value in _CPU_OPTIONS.items() if on_cpu() and is_known(name)}
+    return {name: value for name, value in _CPU_OPTIONS.items() if on_cpu() and is_open(name)}

@@ -218,6 +218,11 @@ class Placement:
         return jax.tree.map(lambda *each: np.concatenate(each, axis), *hosts.share(local))
 
 
+def shardings_of(shapes: Tree) -> Tree:
+    """Each leaf's sharding."""
+    return jax.tree.map(lambda leaf: leaf.sharding, shapes)
+
+
 def on(sharding: NamedSharding, shapes: Tree) -> Tree:
     """Shapes with a sharding."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
