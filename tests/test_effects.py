@@ -139,6 +139,7 @@ ELSEWHERE = {
     *("use_action_mask", "stop_when_solved", "time_limit", "python_objects"),
     *("parallel", "seeds_per_call"),  # devices
     *("init_from", "dataset", "offline"),  # test_warm_starts
+    "recall",  # test_recall
 }
 
 

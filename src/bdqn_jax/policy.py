@@ -76,15 +76,18 @@ class Model:
     ) -> tuple[jax.Array, Memory | None]:
         """An action for each of a batch, which may be of one, and the next memory."""
         obs = jax.tree.map(lambda field, x: x.reshape(-1, *field.shape), self.space, obs)
-        q = self.q(jax.tree.unflatten(structure, leaves), obs)
+        frames = observations.latest(self.recipe.spaces.observation, obs)
+        recalled = self.q.recall(memory, frames) if self.q.recall else None
+        q = self.q(jax.tree.unflatten(structure, leaves), obs, recalled=recalled)
         valid = observations.are_valid(self.space, obs) & jnp.isfinite(q).all(axis=(1, 2))
         if legal is not None:
             q = jnp.where(legal.reshape(len(q), 1, -1), q, ILLEGAL)
         if memory:
-            repeats = memory.repeats(hashes(obs), q.shape[-1])
+            repeats = memory.repeats(hashes(frames), q.shape[-1])
             q = discouraged(q, repeats, self.recipe.config.repeat_penalty)
         action = jax.vmap(exploration.vote)(q if head is None else q[:, head : head + 1])
-        return jnp.where(valid, action, _NOT_FINITE), memory and memory.after(hashes(obs), action)
+        memory = memory and self.q.remember(memory, frames, action)
+        return jnp.where(valid, action, _NOT_FINITE), memory
 
 
 class Policy:
@@ -108,12 +111,12 @@ class Policy:
 
     @property
     def needs_memory(self) -> bool:
-        """Whether its actions depend on the episode so far, as they do with a `repeat_penalty`."""
-        return bool(self.model.recipe.config.repeat_penalty)
+        """Whether its actions depend on the episode so far, by `recall` or `repeat_penalty`."""
+        return bool(self.model.q.recall or self.model.recipe.config.repeat_penalty)
 
     def new_memory(self, count: int = 1) -> Memory:
         """The memory of `count` episodes that are about to begin."""
-        return Memory.empty(count)
+        return self.model.q.new_memory(count)
 
     def predict(
         self,
@@ -146,7 +149,7 @@ class Policy:
             raise BdqnError("The action mask leaves no legal action. Is the episode over?")
         head = None if head is None else int(head)
         count = math.prod(batch)
-        if memory is not None and not (isinstance(memory, Memory) and len(memory.hashes) == count):
+        if memory is not None and not self._fits(memory, count):
             raise BdqnError(f"memory must come from policy.new_memory({count}), or from predict.")
         index, memory = self.model.choose(*self._on_device, obs, legal, head, memory)
         index = np.asarray(index).reshape(batch)
@@ -160,7 +163,10 @@ class Policy:
         return action if memory is None else (action, memory)
 
     def q_values(self, obs: Tree) -> np.ndarray:
-        """Every head's values, priors included: [K, A], or [B, K, A] for a batch."""
+        """Every head's values, priors included: [K, A], or [B, K, A] for a batch.
+
+        With `recall`, each observation is read as its episode's first.
+        """
         return np.asarray(self.model.q_values(*self._on_device, self._conformed(obs)[0]))
 
     def save(self, path: files.PathLike) -> None:
@@ -177,6 +183,10 @@ class Policy:
     @functools.cached_property
     def _on_device(self) -> tuple[Any, list[jax.Array]]:
         return jax.tree.flatten(jax.device_put(self.weights))[::-1]
+
+    def _fits(self, memory: Any, count: int) -> bool:
+        is_own = isinstance(memory, Memory) and (memory.things is None) != bool(self.model.q.recall)
+        return is_own and len(memory.hashes) == count
 
     def _exact(self, obs: Tree) -> np.ndarray:
         """Q-values that agree across devices. The weights are not kept on the device for this."""

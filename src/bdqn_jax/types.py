@@ -43,6 +43,8 @@ class Transition(NamedTuple):
     """Whether `obs` began an episode. The agent fills this in, for its bonus."""
     visit: Visit | None = None
     """The agent fills this in too, for replay."""
+    recalled: Bool[Array, "E 2 R"] | None = None
+    """And this, with `recall`: what the networks are told beside `obs` and `next_obs`."""
 
     @property
     def ended(self) -> Bool[Array, "E"]:
@@ -67,6 +69,12 @@ class Batch(NamedTuple):
     """Those that were legal at `obs`. Only a user's objective reads it."""
     visit: Visit | None = None
     """The cells of `obs` and `next_obs`, which replay keeps so that they need not be found."""
+    recalled: Bool[Array, "B 2 R"] | None = None
+    """With `recall`, what the networks are told beside `obs` and `next_obs`."""
+
+    def recalled_at(self, when: int) -> Bool[Array, "B R"] | None:
+        """At `obs` for 0, and at `next_obs` for 1."""
+        return None if self.recalled is None else self.recalled[:, when]
 
 
 class Metrics(NamedTuple):

@@ -15,7 +15,7 @@ from bdqn_jax.core.faults import Fault
 from bdqn_jax.core.memory import Memory, discouraged
 from bdqn_jax.core.values import QFunction, Weights
 from bdqn_jax.spaces import Sizes, observations
-from bdqn_jax.types import Key, Number, Tree
+from bdqn_jax.types import Key, Number, Transition, Tree
 
 
 class ActingState(NamedTuple):
@@ -48,13 +48,14 @@ class Acting:
     def init(self, key: Key, sizes: Sizes) -> ActingState:
         """The state of environments that are about to begin."""
         space, count = self.q.network.encoder.space, sizes.num_envs
+        remembers = self.q.recall or self.repeat_penalty is not None
         return ActingState(
             actor=jax.vmap(lambda key: self.actor.init(key, sizes))(jax.random.split(key, count)),
             frames=observations.zeros(space, count) if self.frame_stack > 1 else None,
             first=jnp.ones(count, bool),
             reward=jnp.zeros(count, jnp.float32),
             off_policy=jnp.zeros(count, bool) if self.q.cells else None,
-            memory=None if self.repeat_penalty is None else Memory.empty(count),
+            memory=self.q.new_memory(count) if remembers else None,
         )
 
     def act(
@@ -69,25 +70,26 @@ class Acting:
     ) -> tuple[ActingState, Int[Array, "E"], Int[Array, ""]]:
         """The next state, each environment's action, and any faults. It takes E + 1 keys.
 
-        `guide` is given the observations, their cells, and each action's repeats.
+        `guide` is given the observations, their cells, what is recalled, and each action's repeats.
         """
+        memory, frames = state.memory and state.memory.cleared(state.first), obs
+        recalled = self.q.recall(memory, frames) if self.q.recall and memory else None
         if state.frames is not None:
             obs = jax.tree.map(
                 lambda old, new: jax.vmap(_push)(old, new, state.first), state.frames, obs
             )
             state = state._replace(frames=obs)
         cells: Any = self.q.find_cells(weights, obs)
-        q = self.q(weights, obs, keys[0] if self.is_noisy else None, cells)
+        q = self.q(weights, obs, keys[0] if self.is_noisy else None, cells, recalled)
         allowed = jnp.ones((len(q), q.shape[-1]), bool) if legal is None else legal
         q = jnp.where(allowed[:, None], q, ILLEGAL)
-        memory = state.memory and state.memory.cleared(state.first)
         repeats: Any = 0.0
-        if memory:
-            repeats = memory.repeats(hashes(obs), q.shape[-1])
+        if memory and self.repeat_penalty is not None:
+            repeats = memory.repeats(hashes(frames), q.shape[-1])
             q = discouraged(q, repeats, self.repeat_penalty)
         seen = observations.restore(self.q.network.encoder.space, obs)
         view = View(seen, q, allowed, state.first, state.reward, step, self.epsilon.at(step))
-        view = view._replace(guide=guide(obs, cells, repeats) if guide else None)
+        view = view._replace(guide=guide(obs, cells, recalled, repeats) if guide else None)
 
         def choose(own: Tree, key: Key, view: View) -> tuple[Tree, Array, Array]:
             key, spare_key = (key, None) if legal is None else jax.random.split(key)
@@ -101,15 +103,26 @@ class Acting:
         axes = View(0, 0, 0, 0, 0, None, None, 0)  # type: ignore[arg-type]
         actor, action, in_range = jax.vmap(choose, (0, 0, axes))(state.actor, keys[1:], view)
         faults = Fault.ACTION.unless(in_range) | Fault.NO_LEGAL_ACTION.unless(allowed.any(axis=1))
-        state = state._replace(actor=actor, memory=memory and memory.after(hashes(obs), action))
+        state = state._replace(actor=actor)
         if guide:
             explores = self.heads(state) <= NOVELTY
             state = state._replace(off_policy=explores & (action != q.mean(axis=1).argmax(axis=1)))
         return state, action, faults
 
-    def after(self, state: ActingState, reward: Array, ended: Bool[Array, "E"]) -> ActingState:
-        """The state once the environments have stepped."""
-        return state._replace(first=ended, reward=reward)
+    def after(
+        self, state: ActingState, frames: Tree, action: Array, reward: Array, ended: Array
+    ) -> ActingState:
+        """The state once the environments have stepped from these frames."""
+        memory = state.memory and self.q.remember(state.memory.cleared(state.first), frames, action)
+        return state._replace(first=ended, reward=reward, memory=memory)
+
+    def recalled(self, state: ActingState, step: Transition) -> Bool[Array, "E 2 R"] | None:
+        """What is recalled before a step, and after it."""
+        if not (self.q.recall and state.memory):
+            return None
+        before = state.memory.cleared(state.first)
+        after = self.q.remember(before, step.obs, step.action)
+        return jnp.stack([self.q.recall(before, step.obs), self.q.recall(after, step.next_obs)], 1)
 
     def heads(self, state: ActingState) -> Int[Array, "E"]:
         """The number that each environment logs as its episode's head."""

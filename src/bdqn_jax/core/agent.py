@@ -131,6 +131,7 @@ class Agent:
         network = parts.learner.q.network
         key, bonus_key, reward_key, mask_key = jax.random.split(state.key, 4)
         step = step._replace(first=state.acting.first)
+        step = step._replace(recalled=parts.acting.recalled(state.acting, step))
         bonus, extra = parts.bonus.observe(state.bonus, bonus_key, restore_both(space, step))
         reward = parts.rewards(reward_key, step.reward, parts.bonus_scale * extra)
         mask = parts.mask(mask_key, (self.sizes.num_envs, network.num_heads))
@@ -154,7 +155,7 @@ class Agent:
             | Fault.ACTION.unless(step.action >= 0)
         )
         return state._replace(
-            acting=parts.acting.after(state.acting, step.reward, step.ended),
+            acting=parts.acting.after(state.acting, step.obs, step.action, step.reward, step.ended),
             bonus=bonus,
             replay=parts.replay.add(state.replay, step._replace(reward=reward), mask),
             key=key,

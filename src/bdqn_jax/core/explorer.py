@@ -16,6 +16,7 @@ from bdqn_jax.core.cells import NO_CELL, Cells, CellsState, hashes
 from bdqn_jax.core.elements import ElementCounts, Elements
 from bdqn_jax.core.learner import CellRates, Learner, LearnerState
 from bdqn_jax.core.planner import RECENT_STEPS, Planner, PlannerState, trusted
+from bdqn_jax.core.recall import discoveries
 from bdqn_jax.core.values import Weights
 from bdqn_jax.networks.encoding import FieldStatistics
 from bdqn_jax.spaces import Sizes, observations
@@ -27,6 +28,8 @@ MEAN_VALUE = 8.0
 """Novelty is scaled so that its mean over all steps, earned for good, would have this value."""
 DOUBT, REPEAT = 1.2, 1.0
 """What an action's value of novelty gains for its elements' doubt, and loses for each repeat."""
+DISCOVERY = 30
+"""A step's novelty gains so many times itself for each thing that is new to its episode."""
 LEAST_NEED = 0.15
 """Novelty is sought this part as often once every episode pays, or the planner has done."""
 RECENT_EPISODES = 32
@@ -106,11 +109,12 @@ class Explorer:
         frame: Tree,
         obs: Tree,
         cells: Int[Array, "E F"],
+        recalled: Bool[Array, "E R"] | None,
         repeats: Float[Array, "E A"] | float,
     ) -> Guide:
         """What each environment's actor needs in order to explore. `obs` ends with `frame`."""
         counts, own = state.counts, state.learner.weights._replace(statistics=weights.statistics)
-        novelty = self.learner.q(own, obs)[:, 0] - REPEAT * repeats
+        novelty = self.learner.q(own, obs, recalled=recalled)[:, 0] - REPEAT * repeats
         if self.elements and counts.elements:
             novelty += DOUBT * self.elements.doubt(counts.elements, frame)
         costs, trust = self.planner.costs(counts.planner, cells), counts.planner.trust.max()
@@ -149,6 +153,8 @@ class Explorer:
                 elements, step.obs, step.action, step.next_obs, steps
             )
             novelty *= rarity
+        if step.recalled is not None:
+            novelty *= (1 + DISCOVERY * discoveries(step.recalled)) / 2
 
         before, after, fresh = (x[:, : self.cells.fine_levels] for x in (before, after, fresh))
         planner = self.planner.observe(counts.planner, step, before, after, fresh)

@@ -120,8 +120,8 @@ class Learner:
 
         # XLA drops the online pass if the rule ignores it, and shares the priors' between the two.
         next_value = jax.vmap(lambda *one: losses.next_value(self.target_rule, *one))(
-            self.q(state.weights, batch.next_obs, next_key, next_cells),
-            self.q(target, batch.next_obs, target_key, next_cells),
+            self.q(state.weights, batch.next_obs, next_key, next_cells, batch.recalled_at(1)),
+            self.q(target, batch.next_obs, target_key, next_cells, batch.recalled_at(1)),
             batch.next_action_mask,
         )
 

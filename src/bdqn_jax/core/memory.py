@@ -1,6 +1,6 @@
 """What an episode has done so far, so that a policy can tell when it is going round in circles."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,29 +12,40 @@ LENGTH = 256
 
 
 class Memory(NamedTuple):
-    """Each environment's latest steps, the newest first. No observation has the hash 0."""
+    """Each environment's latest steps, the newest first. No frame has the hash 0."""
 
     hashes: UInt32[Array, "E length"]
     actions: Int[Array, "E length"]
+    things: Any = None
+    """With `recall`, flags for what the episode has shown in all its steps: [E, things]."""
 
     @classmethod
-    def empty(cls, *batch: int) -> "Memory":
-        """At an episode's start."""
-        return cls(*(jnp.zeros((*batch, LENGTH), kind) for kind in (jnp.uint32, jnp.int32)))
+    def empty(cls, count: int, things: int = 0) -> "Memory":
+        """At the start of `count` episodes."""
+        steps = (jnp.zeros((count, LENGTH), kind) for kind in (jnp.uint32, jnp.int32))
+        return cls(*steps, jnp.zeros((count, things), bool) if things else None)  # type: ignore[call-arg]
+
+    @property
+    def last_action(self) -> Int[Array, "E"]:
+        """-1 before the first."""
+        return jnp.where(self.hashes[:, 0] == 0, -1, self.actions[:, 0])
 
     def cleared(self, where: Bool[Array, "E"]) -> "Memory":
         """With some environments' steps forgotten."""
-        return self._replace(hashes=jnp.where(where[:, None], 0, self.hashes))
+        return jax.tree.map(lambda x: jnp.where(where[:, None], jnp.zeros_like(x), x), self)
 
     def repeats(self, hashes: UInt32[Array, "E"], num_actions: int) -> Float[Array, "E A"]:
-        """How often each action was taken at these very observations."""
+        """How often each action was taken at these very frames."""
         actions = jnp.where(self.hashes == hashes[:, None], self.actions, -1)
         return jax.nn.one_hot(actions, num_actions, axis=1).sum(axis=2)
 
-    def after(self, hashes: UInt32[Array, "E"], action: Int[Array, "E"]) -> "Memory":
-        """With one more step."""
-        pairs = zip((hashes, action), self, strict=True)
-        return Memory(*(jnp.concatenate([new[:, None], old[:, :-1]], axis=1) for new, old in pairs))
+    def after(
+        self, hashes: UInt32[Array, "E"], action: Int[Array, "E"], things: Array | None = None
+    ) -> "Memory":
+        """With one more step, at a frame that showed these `things`."""
+        pairs = (hashes, self.hashes), (action, self.actions)
+        steps = (jnp.concatenate([new[:, None], old[:, :-1]], axis=1) for new, old in pairs)
+        return Memory(*steps, None if things is None else things | self.things)  # type: ignore[call-arg]
 
 
 def discouraged(q: Float[Array, "E K A"], repeats: Float[Array, "E A"], penalty: Number) -> Array:

@@ -27,7 +27,7 @@ class Estimates(NamedTuple):
     """At `batch.obs`."""
     params: Params
     q_values: Callable[[Tree], Float[Array, "B K A"]]
-    """At any other observations."""
+    """At any other observations. With `recall`, each is read as its episode's first."""
     target_values: Callable[[Tree], Float[Array, "B K A"]]
     """The target networks', likewise."""
 

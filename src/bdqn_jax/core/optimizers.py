@@ -50,7 +50,8 @@ class Optimizer:
         """The gradient of every parameter, clipped if asked."""
 
         def whole(params: Params) -> Tree:
-            return loss(params, self.network.inputs(params, weights.statistics, batch.obs))
+            seen = weights.statistics, batch.obs, batch.recalled_at(0)
+            return loss(params, self.network.inputs(params, *seen))
 
         grads, found = jax.grad(whole, has_aux=True)(weights.params)
         if self.max_grad_norm is not None:
@@ -84,7 +85,7 @@ class InputSteps(Optimizer):
         params, (grads, found) = weights.params, self.gradients(weights, loss, batch)
         rest, state = self.transform(params, state, grads)
         # Weighted by each example's size, so that inputs which move together do not overshoot.
-        sizes = jnp.abs(self.network.encoder(weights.statistics, batch.obs))  # type: ignore[arg-type]
+        sizes = jnp.abs(self.network.encoded(weights.statistics, batch.obs, batch.recalled_at(0)))
         sizes *= batch.mask.any(axis=1, keepdims=True)
         use = (sizes * sizes.sum(axis=1, keepdims=True)).mean(axis=0)
         rates = once_computed(grads, self.rate) / jnp.where(use > 0, use, 1)

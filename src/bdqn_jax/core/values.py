@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from bdqn_jax.core.cells import Cells, CellsState
+from bdqn_jax.core.cells import Cells, CellsState, hashes
+from bdqn_jax.core.memory import Memory
 from bdqn_jax.core.priors import Prior
+from bdqn_jax.core.recall import THINGS, Recall
 from bdqn_jax.networks.encoding import FieldStatistics
 from bdqn_jax.networks.ensemble import Ensemble, Params
 from bdqn_jax.spaces import observations
@@ -34,6 +36,7 @@ class QFunction:
     prior: Prior | None = None
     cells: Cells | None = None
     has_unit: bool = False
+    recall: Recall | None = None
 
     def init(self, key: Key) -> Weights:
         """Fresh weights."""
@@ -47,10 +50,21 @@ class QFunction:
         return Weights(params, prior, self.network.encoder.init(), cells, unit)
 
     def __call__(
-        self, weights: Weights, obs: Tree, key: Key | None = None, cells: Array | None = None
+        self,
+        weights: Weights,
+        obs: Tree,
+        key: Key | None = None,
+        cells: Array | None = None,
+        recalled: Array | None = None,
     ) -> Array:
-        """[B, K, A] for a batch of observations, in `unit`s. Layers are noisy only with a `key`."""
-        inputs = self.network.inputs(weights.params, weights.statistics, obs)
+        """[B, K, A] for a batch of observations, in `unit`s. Layers are noisy only with a `key`.
+
+        If nothing is `recalled`, each observation begins its episode.
+        """
+        if self.recall and recalled is None:
+            frames = observations.latest(self.recall.space, obs)
+            recalled = self.recall(self.new_memory(len(jax.tree.leaves(obs)[0])), frames)
+        inputs = self.network.inputs(weights.params, weights.statistics, obs, recalled)
         return self.network.values(weights.params, inputs, key) + self.added(weights, obs, cells)
 
     def in_rewards(self, weights: Weights, obs: Tree) -> Float[Array, "B K A"]:
@@ -72,9 +86,17 @@ class QFunction:
         """The fine cells of each observation's latest frame."""
         if self.cells is None or weights.cells is None:
             return None
-        if self.cells.encoder.space != self.network.encoder.space:
-            obs = jax.tree.map(lambda frames: frames[:, -1], obs)
-        return self.cells.find(weights.cells, weights.statistics, obs)
+        frames = observations.latest(self.cells.encoder.space, obs)
+        return self.cells.find(weights.cells, weights.statistics, frames)
+
+    def new_memory(self, count: int) -> Memory:
+        """The memory of `count` episodes that are about to begin."""
+        return Memory.empty(count, THINGS if self.recall else 0)
+
+    def remember(self, memory: Memory, frames: Tree, action: Int[Array, "E"]) -> Memory:
+        """The memory once these actions have been taken at these frames."""
+        things = self.recall.things(frames) if self.recall else None
+        return memory.after(hashes(frames), action, things)
 
 
 def unit_of(weights: Weights) -> Number:

@@ -180,7 +180,7 @@ class Evaluator:
         acting = self._acting(agent[1])
         state, action, bits = acting.act(state, agent[0], keys[1:], *present, step)
         valid = observations.are_valid(self.recipe.spaces.observation, present.obs)
-        state = acting.after(state, reward, jnp.zeros_like(state.first))
+        state = acting.after(state, present.obs, action, reward, jnp.zeros_like(state.first))
         return (state, keys[0]), action, bits | Fault.OBSERVATION.unless(valid)
 
     def _play_host(

@@ -45,6 +45,8 @@ class Ensemble:
     head: nn.Module
     num_heads: int
     num_actions: int
+    num_flags: int = 0
+    """Inputs that follow those of an observation which holds categories."""
 
     @property
     def looks_up(self) -> bool:
@@ -78,9 +80,23 @@ class Ensemble:
             )
         return Params(params.table, torso, Heads(kernel, heads))
 
-    def inputs(self, params: Params, statistics: FieldStatistics, obs: Tree) -> Tree:
+    def inputs(
+        self, params: Params, statistics: FieldStatistics, obs: Tree, flags: Array | None = None
+    ) -> Tree:
         """What the first module reads: rows of the table, or the encoded observations."""
-        return params.table[self.rows(obs)] if self.looks_up else self.encoder(statistics, obs)
+        if self.looks_up:
+            return params.table[self.rows(obs)]
+        return self.encoded(statistics, obs, flags)
+
+    def encoded(self, statistics: FieldStatistics, obs: Tree, flags: Array | None) -> Tree:
+        """The encoded observations, and then the flags, which by default are all 0."""
+        x = self.encoder(statistics, obs)
+        if not self.num_flags:
+            return x
+        (*images, vector), structure = jax.tree.flatten(x)
+        flags = jnp.zeros((len(vector), self.num_flags)) if flags is None else flags
+        joined = jnp.concatenate([vector, flags.astype(vector.dtype)], axis=1)
+        return jax.tree.unflatten(structure, [*images, joined])
 
     def values(self, params: Params, x: Tree, key: Key | None = None) -> Float[Array, "B K A"]:
         """Every head's values, from `inputs`. With a key, modules have a "noise" stream."""

@@ -37,6 +37,8 @@ class Records(NamedTuple):
     action_masks: Any
     """The legal actions before and after the step, as packed bits: [N, 2, A / 8], or None."""
     visit: Visit | None
+    recalled: Any
+    """What was recalled before and after it, packed likewise."""
 
 
 class StorageState(NamedTuple):
@@ -67,6 +69,7 @@ class Storage:
     spare_bytes: int = SPARE_BYTES
     cell_levels: int = 0
     """If not 0, a `Visit` with this many levels is kept for each transition."""
+    num_recalled: int = 0
 
     @property
     def length(self) -> int:
@@ -90,7 +93,10 @@ class Storage:
     def init(self) -> StorageState:
         """Empty rings. Frames are stored flat, so that an accelerator need not pad their axes."""
         size, frames, zero = self.capacity, sum(self._frame_counts), jnp.int32(0)
-        bits = (size, 2, math.ceil(self.spaces.actions.count / 8))
+
+        def bits(count: int) -> Array | None:
+            return jnp.zeros((size, 2, math.ceil(count / 8)), jnp.uint8) if count else None
+
         records = Records(
             rows=jnp.zeros((size, self.frame_stack + 1), jnp.int32),
             action=jnp.zeros(size, jnp.int32),
@@ -98,8 +104,9 @@ class Storage:
             terminal=jnp.zeros(size, bool),
             ended=jnp.zeros(size, bool),
             mask=jnp.zeros((size, self.num_heads), jnp.float32),
-            action_masks=jnp.zeros(bits, jnp.uint8) if self.spaces.masked else None,
+            action_masks=bits(self.spaces.actions.count * self.spaces.masked),
             visit=self._no_visits() if self.cell_levels else None,
+            recalled=bits(self.num_recalled),
         )
         rings = jax.tree.map(
             lambda f: jnp.zeros((frames, math.prod(f.shape)), f.dtype), self.spaces.observation
@@ -123,8 +130,9 @@ class Storage:
         terminal, bits = step.terminated | step.life_lost, None
         if step.action_mask is not None and step.next_action_mask is not None:
             bits = jnp.packbits(jnp.stack([step.action_mask, step.next_action_mask], 1), axis=-1)
+        recalled = None if step.recalled is None else jnp.packbits(step.recalled, axis=-1)
         record = Records(
-            rows, step.action, step.reward, terminal, step.ended, mask, bits, step.visit
+            rows, step.action, step.reward, terminal, step.ended, mask, bits, step.visit, recalled
         )
         ids = self.ids(state, -1, jnp.arange(self.num_envs))
         state = state._replace(
@@ -168,12 +176,13 @@ class Storage:
         """The n-step transitions that begin at `ids`."""
         stored, (reward, discount, final) = state.records, self._returns(state, ids)
 
-        def legal(ids: Array, when: int) -> Array | None:
-            if stored.action_masks is None:
+        def at_both_ends(packed: Array | None, count: int) -> Any:
+            if packed is None:
                 return None
-            bits = stored.action_masks[ids, when]
-            return jnp.unpackbits(bits, axis=-1, count=self.spaces.actions.count).astype(bool)
+            bits = jnp.stack([packed[ids, 0], packed[final, 1]], axis=1)
+            return jnp.unpackbits(bits, axis=-1, count=count).astype(bool)
 
+        legal = at_both_ends(stored.action_masks, self.spaces.actions.count)
         visit = jax.tree.map(lambda column: column[ids], stored.visit)
         if stored.visit:
             visit = visit._replace(next_cells=stored.visit.next_cells[final])
@@ -185,9 +194,10 @@ class Storage:
             discount=jnp.where(stored.terminal[final], 0.0, discount),
             next_obs=self._read(state, stored.rows[final][:, 1:], stacked),
             mask=stored.mask[ids],
-            next_action_mask=legal(final, 1),
-            action_mask=legal(ids, 0),
+            next_action_mask=None if legal is None else legal[:, 1],
+            action_mask=None if legal is None else legal[:, 0],
             visit=visit,
+            recalled=at_both_ends(stored.recalled, self.num_recalled),
         )
 
     def _returns(self, state: StorageState, ids: Int[Array, "B"]) -> tuple[Array, Array, Array]:

@@ -49,7 +49,7 @@ NAMES: dict[type, str] = {
         num_heads mask mask_prob prior_scale standardize_priors acting ucb_lambda optimism
         repeat_penalty temperature epsilon_start epsilon_end epsilon_steps dithering repeat_exponent
         bonus bonus_scale bonus_rate
-        torso torso_sizes layer_norm hidden_sizes activation dueling noisy_layers
+        torso torso_sizes layer_norm recall hidden_sizes activation dueling noisy_layers
         normalize_observations byte_scale compute_dtype
         gamma n_step target_rule target_period averaging
         loss clip_rewards normalize_rewards reward_scale
@@ -71,11 +71,11 @@ NAMES: dict[type, str] = {
     PlannerState: "tries successor lead distance predicted tested",
     CellsState: "slots centres counts points steps",
     Visit: "cells next_cells novelty off_policy",
-    Memory: "hashes actions",
+    Memory: "hashes actions things",
     ActingState: "actor frames first reward off_policy memory",
     ReplayState: "storage sampler",
     StorageState: "frames next_row current records cursor ticks",
-    Records: "rows action reward terminal ended mask action_masks visit",
+    Records: "rows action reward terminal ended mask action_masks visit recalled",
     LearnerState: """
         params prior statistics cells unit target average opt_state objective key updates target_age
     """,
@@ -91,7 +91,7 @@ NAMES: dict[type, str] = {
     Observation: "obs legal",
 }
 """What each record's fields are called in a file, in the order of the fields."""
-_COLD_START = {"init_from": "", "dataset": "", "offline": False, "conservatism": 0.0}
+_UNNAMED = {"init_from": "", "dataset": "", "offline": False, "conservatism": 0.0, "recall": False}
 """What a recipe that does not name these settings means."""
 
 
@@ -141,7 +141,7 @@ def decode_recipe(data: dict[str, Any]) -> Recipe:
     """The inverse of `encode_recipe`."""
     env_args = tuple(sorted(arguments.decode(data["settings"]["env_args"]).items()))
     return Recipe(
-        decode(Config, _COLD_START | data["settings"] | {"env_args": env_args}),
+        decode(Config, _UNNAMED | data["settings"] | {"env_args": env_args}),
         Spaces(
             _decode_space(data["observation"]), decode(Actions, data["actions"]), data["masked"]
         ),

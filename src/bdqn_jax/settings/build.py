@@ -22,6 +22,7 @@ from bdqn_jax.core.learner import Learner
 from bdqn_jax.core.objectives import Conservative, Objective
 from bdqn_jax.core.planner import BLOCK, Planner
 from bdqn_jax.core.priors import Prior
+from bdqn_jax.core.recall import Recall
 from bdqn_jax.core.rewards import Rewards
 from bdqn_jax.core.values import QFunction
 from bdqn_jax.errors import BdqnError
@@ -109,6 +110,7 @@ class Builder:
             gamma=values.gamma,
             rewards_by_head=noisy,
             cell_levels=learner.q.cells.fine_levels if learner.q.cells else 0,
+            num_recalled=learner.q.network.num_flags,
         )
         epsilon = actors.Epsilon(values.epsilon_start, values.epsilon_end, values.epsilon_steps)
         noise = config.num_heads * noisy, values.reward_noise, values.relative_noise
@@ -128,7 +130,7 @@ class Builder:
         network = self._network(self.config.num_heads)
         cells = self._cells(network.encoder) if self.config.explorer else None
         has_unit = self.config.normalize_rewards and not self.config.clip_rewards
-        q = QFunction(network, None, cells, has_unit)
+        q = QFunction(network, None, cells, has_unit, self._recall)
         if not self.config.prior_scale:
             return q
         kind = lookup.TabulatedPrior if network.looks_up else Prior
@@ -262,6 +264,14 @@ class Builder:
         )
 
     @property
+    def _recall(self) -> Recall | None:
+        spaces = self.recipe.spaces
+        facts = effects.facts_of(spaces.observation)
+        if self.config.recall and not effects.lacking("recall", vars(self.config), facts):
+            return Recall(spaces.observation, spaces.actions.count)
+        return None
+
+    @property
     def _hope(self) -> dict[str, Any]:
         return {"optimism": self.values.optimism, "prior_scale": self.values.prior_scale}
 
@@ -303,7 +313,9 @@ class Builder:
             activation=config.activation,
             **dense,
         )
-        return Ensemble(encoder, torso, head, num_heads, count)
+        return Ensemble(
+            encoder, torso, head, num_heads, count, self._recall.size if self._recall else 0
+        )
 
     def _optimizer(self, network: Ensemble) -> optimizers.Optimizer:
         config, values, parts = self.config, self.values, self.parts

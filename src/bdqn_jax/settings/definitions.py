@@ -193,6 +193,11 @@ class Config:
     )
     torso_sizes: tuple[int, ...] = _size((), "Widths of the torso's dense layers.")
     layer_norm: bool = _setting(False, "Normalise the torso's last dense layer, before its ReLU.")
+    recall: bool = _setting(
+        False,
+        "Tell the networks what the episode has seen and done, beside a grid of categories. "
+        "A policy then needs its episode's memory.",
+    )
     hidden_sizes: tuple[int, ...] = _size((64, 64), "Hidden layer widths of each head.")
     activation: Literal["relu", "elu", "tanh"] = _setting("relu", "Of the heads' hidden layers.")
     dueling: bool = _setting(False, "Each head predicts a state value and advantages.")

@@ -4,10 +4,13 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import jax
+
 from bdqn_jax.errors import NoEffectError
 from bdqn_jax.settings import resolution
 from bdqn_jax.settings.definitions import Config
 from bdqn_jax.settings.presets import Settings
+from bdqn_jax.spaces.observations import Space
 
 Condition = Callable[[Any], Any]
 """Of the settings, where a Python object that the user passed is "own", and of the facts."""
@@ -47,6 +50,11 @@ _NEEDS: list[tuple[str, Condition, str]] = [
         lambda s: s.torso_sizes and s.torso not in ("none", "own"),
         "a built-in torso has torso_sizes",
     ),
+    (
+        "recall",
+        lambda s: s.has_view and "own" not in (s.torso, s.head),
+        "an observation holds a grid of categories, and the network is a built-in one",
+    ),
     ("hidden_sizes dueling", lambda s: not s.head, "you leave out your own head"),
     ("activation", lambda s: s.hidden_sizes and not s.head, "built-in heads have hidden_sizes"),
     (
@@ -74,6 +82,15 @@ _NEEDS: list[tuple[str, Condition, str]] = [
 ]
 
 
+def facts_of(space: Space) -> Settings:
+    """What the settings' effects depend on in an observation."""
+    fields = jax.tree.leaves(space)
+    return {
+        "has_bytes": any(field.dtype == "uint8" and not field.sizes for field in fields),
+        "has_view": any(field.is_view for field in fields),
+    }
+
+
 def lacking(name: str, settings: Settings, facts: Settings) -> str:
     """What a setting needs in order to take effect; empty if it has that."""
     own = dict.fromkeys(settings["python_objects"], "own")
@@ -84,15 +101,15 @@ def lacking(name: str, settings: Settings, facts: Settings) -> str:
 
 def applying(config: Config) -> Settings:
     """A run's settings, without those that its others leave with no effect."""
-    facts = {"is_atari": True, "has_bytes": True}
+    facts = {"is_atari": True, "has_bytes": True, "has_view": True}
     return {k: v for k, v in vars(config).items() if not lacking(k, vars(config), facts)}
 
 
 def require(layers: Sequence[Settings], advice: Settings, facts: Settings) -> None:
     """Refuse a value that differs from what the run would have had, and that changes nothing.
 
-    `facts` says whether the environment `is_atari` and `has_bytes`. A later layer may take a
-    setting's effect away, as `--algorithm dqn` does to a file's `mask_prob`.
+    `facts` says whether the environment `is_atari`, besides `facts_of` its space. A later layer
+    may take a setting's effect away, as `--algorithm dqn` does to a file's `mask_prob`.
     """
     final = resolution.expand(layers, advice)
     for count, layer in enumerate(layers, 1):

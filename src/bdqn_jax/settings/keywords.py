@@ -93,6 +93,7 @@ class Keywords(TypedDict, total=False):
     torso: Literal["auto", "none", "mlp", "nature", "small", "minatar"] | Any
     torso_sizes: Sequence[int] | int
     layer_norm: bool
+    recall: bool
     hidden_sizes: Sequence[int] | int
     activation: Literal["relu", "elu", "tanh"]
     dueling: bool

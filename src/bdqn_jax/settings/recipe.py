@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import flax.linen as nn
-import jax
 import optax
 
 from bdqn_jax.core import priors
@@ -44,10 +43,10 @@ class Recipe:
         cls, layers: Sequence[Settings], spaces: Spaces, advice: Settings, is_atari: bool = False
     ) -> "Recipe":
         """The recipe for some parsed layers of settings, each of which must take effect."""
-        fields = jax.tree.leaves(spaces.observation)
-        has_bytes = any(field.dtype == "uint8" and not field.sizes for field in fields)
         config = resolution.resolve(layers, advice)
-        effects.require(layers, advice, {"is_atari": is_atari, "has_bytes": has_bytes})
+        effects.require(
+            layers, advice, {"is_atari": is_atari} | effects.facts_of(spaces.observation)
+        )
         return cls(config, spaces, tuple(sorted({name for layer in layers for name in layer})))
 
     @property

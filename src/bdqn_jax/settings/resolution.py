@@ -65,11 +65,6 @@ def by_spaces(fields: list[Field], given: Settings) -> Settings:
     if any(field.is_image for field in fields):
         return {"preset": "pixels"}
     if given.get("algorithm", "explorer") == "explorer":
-        return {"preset": "explorer-grid" if any(map(_is_view, fields)) else "explorer"}
-    few_states = all(field.sizes and not _is_view(field) for field in fields)
+        return {"preset": "explorer-grid" if any(x.is_view for x in fields) else "explorer"}
+    few_states = all(field.sizes and not field.is_view for field in fields)
     return {"preset": "discrete" if few_states else "classic"}
-
-
-def _is_view(field: Field) -> bool:
-    """Whether this is a grid whose cells have several categories each."""
-    return bool(field.sizes) and len(field.shape) >= 3

@@ -53,6 +53,11 @@ class Field:
         *channels, height, _ = sorted(self.frame_shape)
         return height >= MIN_IMAGE_SIDE and all(count <= MAX_CHANNELS for count in channels)
 
+    @property
+    def is_view(self) -> bool:
+        """Whether this is a grid whose places have several categories each."""
+        return bool(self.sizes) and len(self.frame_shape) >= 3
+
     @functools.cached_property
     def origin_array(self) -> np.ndarray:
         """`origin`, in the shape of a frame."""
@@ -129,6 +134,11 @@ def stack(space: Space, frames: int) -> Space:
         return Field((frames, *f.shape), f.dtype, sizes, starts, f.frame_axes + 1, f.origin)
 
     return jax.tree.map(stacked, space) if frames > 1 else space
+
+
+def latest(frame: Space, obs: Tree) -> Tree:
+    """The last frame of each of a batch of observations, which may be single frames."""
+    return jax.tree.map(lambda f, x: x[:, -1] if x.ndim > 1 + len(f.shape) else x, frame, obs)
 
 
 def zeros(space: Space, *leading: int) -> Tree:

@@ -21,7 +21,7 @@ from bdqn_jax.types import Batch, Key, Metrics, Tree
 
 _SHAPE_BATCHES = (
     *("n_step", "frame_stack", "clip_rewards", "reward_scale", "reward_noise", "relative_noise"),
-    *("bonus", "sampler", "recent_fraction", "actor", "normalize_rewards"),
+    *("bonus", "sampler", "recent_fraction", "actor", "normalize_rewards", "recall"),
 )
 
 
@@ -42,7 +42,7 @@ def make_learner(
                 f"{name} would have no effect: a learner uses batches as they are given. "
                 "Apply it to your batches, or use make_agent."
             )
-    return Learner(recipe.with_settings(frame_stack=1), parts)
+    return Learner(recipe.with_settings(frame_stack=1, recall=False), parts)
 
 
 class Learner(Standalone):
