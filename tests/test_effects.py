@@ -83,6 +83,7 @@ AGENT = {
     "target_rule": ("squared", "plain", LEARNED),
     "target_period": ("plain", 1, LEARNED),
     "averaging": ("explorer", 0.9, LEARNED),
+    "action_gap": ("plain", 0.9, LEARNED),
     "conservatism": ("plain", 1, LEARNED),
     "loss": ("plain", "squared", LEARNED),
     "compute_dtype": ("plain", "bfloat16", LEARNED),

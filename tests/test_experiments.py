@@ -108,6 +108,14 @@ def test_bsuites_scores_on_hand_worked_values():
     assert bsuite.experiment_score("catch_noise", [1, 0.5]) == 0.625
 
 
+def test_a_bsuite_run_stops_only_once_its_pass_or_failure_is_certain():
+    def decided(regrets):
+        return bsuite.is_decided("umbrella_length", [{"total_regret": x} for x in regrets], 8)
+
+    assert [decided(x) for x in ([2], [2, 2], [0] * 6, [0] * 7)] == [False, True, False, True]
+    assert not bsuite.is_decided("catch", [{"total_regret": 2}] * 7, 8)
+
+
 def test_a_bsuite_trial_logs_each_episodes_part_of_its_totals():
     (row,) = bsuite.trial("bandit_scale", 0, episodes=2_000, algorithm="random")
     assert row["steps"] == 2_000 and row["score"] < 0.05

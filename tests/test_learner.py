@@ -80,7 +80,10 @@ def numpy_head(config, state, batch, k):
     rows, target = np.arange(B), q(state.target, batch.next_obs)
     picker = q(state.params, batch.next_obs) if config.target_rule == "double" else target
     y = batch.reward + GAMMA * batch.discount * target[rows, picker.argmax(1)]
-    error = y - q(state.params, batch.obs)[rows, batch.action]
+    values = q(state.params, batch.obs)
+    best = np.where(True if batch.action_mask is None else batch.action_mask, values, -9e9).max(1)
+    y -= config.action_gap * (best - values[rows, batch.action])
+    error = y - values[rows, batch.action]
     loss, slope = error**2, 2 * error
     if config.loss == "huber":
         loss = np.where(abs(error) < 1, error**2 / 2, abs(error) - 0.5)
@@ -101,7 +104,7 @@ def numpy_head(config, state, batch, k):
     [
         {},
         {"torso_sizes": 6, "dueling": True, "prior_scale": 2},
-        {"target_rule": "plain", "loss": "squared", "prior_scale": 1},
+        {"target_rule": "plain", "loss": "squared", "prior_scale": 1, "action_gap": 0.7},
     ],
 )
 def test_the_update_equals_numpy_head_by_head(settings, index):
@@ -118,6 +121,14 @@ def test_the_update_equals_numpy_head_by_head(settings, index):
         moved = jax.tree.map(lambda p, g: p - RATE * g, layers(state.params, k), expected)
         chex.assert_trees_all_close(layers(new.params, k), moved, atol=1e-5)
     chex.assert_trees_all_equal((new.prior, new.target), (state.prior, state.target))
+
+
+def test_the_action_gap_is_measured_from_the_best_legal_action():
+    learner, batch = make(action_gap=0.5), random_batch()
+    legal = np.eye(A, dtype=bool)[batch.action] | (np.arange(A) == 0)
+    state, batch = started(learner), batch._replace(action_mask=legal)
+    errors = [numpy_head(learner.config, state, batch, k)[0] for k in range(K)]
+    np.testing.assert_allclose(learner.update(state, batch)[1].td_error.T, errors, atol=1e-4)
 
 
 def test_a_masked_head_gets_exactly_zero_gradient():

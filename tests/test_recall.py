@@ -10,7 +10,7 @@ from flax.linen import Dense
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import bdqn_jax as bdqn
-from bdqn_jax.core.recall import THINGS
+from bdqn_jax.core.recall import AGES, THINGS
 
 VIEW = MultiDiscrete(np.tile([3, 2], (1, 2, 1)))
 """Two places, whose things are numbered 2 * kind + state."""
@@ -24,8 +24,11 @@ def view(first, second):
 def flags(frames, actions):
     """By plain sets, at the last frame of an episode so far."""
     tried = {action for frame, action in zip(frames, actions, strict=False) if frame == frames[-1]}
-    on = {*np.ravel(frames), *(THINGS + x for x in actions[-1:]), *(THINGS + 2 + x for x in tried)}
-    return on | ({THINGS + 4} if tried else set())
+    seen = [{*np.ravel(frames[:n])} for n in range(len(frames) + 1)]
+    age = 1 + sum(earlier == seen[-1] for earlier in seen[:-1])
+    recent = {THINGS + n for n, most in enumerate(AGES) if age <= most}
+    own = [*actions[-1:], *(2 + action for action in tried), *[4] * bool(tried)]
+    return seen[-1] | recent | {THINGS + len(AGES) + n for n in own}
 
 
 @hypothesis.settings(max_examples=15)
@@ -75,7 +78,7 @@ def test_a_cue_is_remembered_in_evaluation_and_by_a_saved_policy(tmp_path):
     with pytest.raises(bdqn.BdqnError, match="new_memory"):
         policy.predict(view(2, 0))
     with pytest.raises(bdqn.BdqnError, match="new_memory"):
-        policy.predict(view(2, 0), memory=policy.new_memory()._replace(things=None))
+        policy.predict(view(2, 0), memory=policy.new_memory()._replace(ages=None))
     memory = policy.new_memory(2)
     for pair in [(2, 0), (4, 0)], [(0, 0)] * 2, [(0, 0)] * 2, [(0, 1)] * 2:
         actions, memory = policy.predict(np.concatenate([view(*x) for x in pair]), memory=memory)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from experiments.study import Row, Study, distinct, select
 from experiments.untuned import bsuite, suites
-from experiments.untuned.suites import ABLATIONS, BASELINES, SUITES, Task
+from experiments.untuned.suites import ABLATIONS, BASELINES, GRID_ABLATIONS, SUITES, Task
 
 PARTS = [*SUITES, "baselines", "ablation", "bsuite", "montezuma"]
 COMPARED = {
@@ -70,12 +70,9 @@ class Untuned:
             yield from self.run(suite, task, chosen)
 
     def ablation(self) -> Iterator[Row]:
-        """Only MiniGrid has elements to count, and a memory."""
-        general = {
-            k: v for k, v in ABLATIONS.items() if not {"count_elements", "repeat_penalty"} & {*v}
-        }
+        """On MiniGrid, of the parts that only a grid of categories gets."""
         for suite, task in self.tasks(ABLATED):
-            yield from self.run(suite, task, ABLATIONS if suite == "minigrid" else general)
+            yield from self.run(suite, task, GRID_ABLATIONS if suite == "minigrid" else ABLATIONS)
 
     def bsuite(self) -> Iterator[Row]:
         """Each setting's score."""

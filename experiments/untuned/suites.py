@@ -58,8 +58,12 @@ ABLATIONS: dict[str, Row] = {
     "no cell values": {"cell_rate": 0},
     "raw rewards": {"normalize_rewards": False},
     "uniform replay": {"recent_fraction": 0},
+}
+GRID_ABLATIONS: dict[str, Row] = {
     "no element counts": {"count_elements": False},
-    "no memory": {"repeat_penalty": 0},
+    "no recall": {"recall": False},
+    "no repeat penalty": {"repeat_penalty": 0},
+    "no action gap": {"action_gap": 0},
 }
 
 

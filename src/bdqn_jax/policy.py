@@ -185,7 +185,7 @@ class Policy:
         return jax.tree.flatten(jax.device_put(self.weights))[::-1]
 
     def _fits(self, memory: Any, count: int) -> bool:
-        is_own = isinstance(memory, Memory) and (memory.things is None) != bool(self.model.q.recall)
+        is_own = isinstance(memory, Memory) and (memory.ages is None) != bool(self.model.q.recall)
         return is_own and len(memory.hashes) == count
 
     def _exact(self, obs: Tree) -> np.ndarray:

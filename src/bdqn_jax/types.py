@@ -66,7 +66,7 @@ class Batch(NamedTuple):
     next_action_mask: Bool[Array, "B A"] | None = None
     """The actions that are legal at `next_obs`. No other is bootstrapped from."""
     action_mask: Bool[Array, "B A"] | None = None
-    """Those that were legal at `obs`. Only a user's objective reads it."""
+    """Those that were legal at `obs`. Objectives and `action_gap` read it."""
     visit: Visit | None = None
     """The cells of `obs` and `next_obs`, which replay keeps so that they need not be found."""
     recalled: Bool[Array, "B 2 R"] | None = None

@@ -84,6 +84,8 @@ class Learner:
     target_period: int
     averaging: Number = None
     """If not None, the policy averages the parameters over about this part of all updates."""
+    action_gap: Number = None
+    """If not None, a target loses this part of how far its action is below the best."""
 
     def init(self, key: Key, sizes: Sizes) -> LearnerState:
         """A new learner."""
@@ -134,6 +136,8 @@ class Learner:
                 discount=self.gamma * batch.discount,
                 next_value=next_value,
             )
+            if self.action_gap is not None:
+                td_error -= self.action_gap * losses.shortfall(q, q_taken, batch.action_mask)
             online = state.weights._replace(params=params._replace(cell_values=table))
             estimates = Estimates(
                 td_loss=losses.masked_loss(self.loss, td_error, batch.mask),

@@ -79,6 +79,14 @@ def td_errors(
     return jax.vmap(rlax.td_learning, (0, 0, None, 0))(q_taken, reward, discount, next_value)
 
 
+def shortfall(
+    q: Float[Array, "B K A"], q_taken: Float[Array, "B K"], legal: Bool[Array, "B A"] | None
+) -> Float[Array, "B K"]:
+    """How far each action's value is below that of the best legal one. It has no gradient."""
+    allowed = q if legal is None else jnp.where(legal[:, None], q, q_taken[..., None])
+    return jax.lax.stop_gradient(allowed.max(axis=2) - q_taken)
+
+
 def masked_loss(
     loss: Loss, td_error: Float[Array, "B K"], mask: Float[Array, "B K"]
 ) -> Float[Array, ""]:

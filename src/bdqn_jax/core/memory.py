@@ -16,19 +16,23 @@ class Memory(NamedTuple):
 
     hashes: UInt32[Array, "E length"]
     actions: Int[Array, "E length"]
-    things: Any = None
-    """With `recall`, flags for what the episode has shown in all its steps: [E, things]."""
+    ages: Any = None
+    """With `recall`, the frames since each thing was first seen, that one included; else 0."""
 
     @classmethod
     def empty(cls, count: int, things: int = 0) -> "Memory":
         """At the start of `count` episodes."""
         steps = (jnp.zeros((count, LENGTH), kind) for kind in (jnp.uint32, jnp.int32))
-        return cls(*steps, jnp.zeros((count, things), bool) if things else None)  # type: ignore[call-arg]
+        return cls(*steps, jnp.zeros((count, things), jnp.int32) if things else None)  # type: ignore[call-arg]
 
     @property
     def last_action(self) -> Int[Array, "E"]:
         """-1 before the first."""
         return jnp.where(self.hashes[:, 0] == 0, -1, self.actions[:, 0])
+
+    def ages_with(self, things: Bool[Array, "E things"]) -> Int[Array, "E things"]:
+        """At the next frame, if it shows these things."""
+        return jnp.where(self.ages > 0, self.ages + 1, things)
 
     def cleared(self, where: Bool[Array, "E"]) -> "Memory":
         """With some environments' steps forgotten."""
@@ -45,7 +49,7 @@ class Memory(NamedTuple):
         """With one more step, at a frame that showed these `things`."""
         pairs = (hashes, self.hashes), (action, self.actions)
         steps = (jnp.concatenate([new[:, None], old[:, :-1]], axis=1) for new, old in pairs)
-        return Memory(*steps, None if things is None else things | self.things)  # type: ignore[call-arg]
+        return Memory(*steps, None if things is None else self.ages_with(things))  # type: ignore[call-arg]
 
 
 def discouraged(q: Float[Array, "E K A"], repeats: Float[Array, "E A"], penalty: Number) -> Array:

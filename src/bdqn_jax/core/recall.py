@@ -18,6 +18,8 @@ from bdqn_jax.types import Tree
 
 THINGS = 127
 """Flags for things. Beyond so many, some share one. A prime keeps clear of categories' sizes."""
+AGES = 1, 2, 3, 5, 9, 17, 33
+"""Each has a flag, for whether the newest thing was first seen within so many frames."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Recall:
     @property
     def size(self) -> int:
         """How many flags there are."""
-        return THINGS + 2 * self.num_actions + 1
+        return THINGS + len(AGES) + 2 * self.num_actions + 1
 
     def things(self, frames: Tree) -> Bool[Array, "E things"]:
         """Those in view."""
@@ -40,11 +42,13 @@ class Recall:
         return jax.nn.one_hot(numbers % THINGS, THINGS, dtype=bool).any(axis=1)
 
     def __call__(self, memory: Memory, frames: Tree) -> Bool[Array, "E size"]:
-        """The things seen, the last action, each one taken at this very frame, and if any was."""
-        tried = memory.repeats(hashes(frames), self.num_actions) > 0
+        """The things seen, the newest age, the last action, and those tried at this frame."""
+        ages = memory.ages_with(self.things(frames))
+        newest = ages.min(axis=1, keepdims=True, where=ages > 0, initial=AGES[-1] + 1)
         last = jax.nn.one_hot(memory.last_action, self.num_actions, dtype=bool)
-        seen = self.things(frames) | memory.things
-        return jnp.concatenate([seen, last, tried, tried.any(axis=1, keepdims=True)], axis=1)
+        tried = memory.repeats(hashes(frames), self.num_actions) > 0
+        flags = ages > 0, newest <= np.array([AGES]), last, tried, tried.any(axis=1, keepdims=True)
+        return jnp.concatenate(flags, axis=1)
 
 
 def discoveries(recalled: Bool[Array, "E 2 size"]) -> Int[Array, "E"]:

@@ -51,7 +51,7 @@ NAMES: dict[type, str] = {
         bonus bonus_scale bonus_rate
         torso torso_sizes layer_norm recall hidden_sizes activation dueling noisy_layers
         normalize_observations byte_scale compute_dtype
-        gamma n_step target_rule target_period averaging
+        gamma n_step target_rule target_period averaging action_gap
         loss clip_rewards normalize_rewards reward_scale
         reward_noise relative_noise optimizer learning_rate input_rate optimizer_eps max_grad_norm
         batch_size sampler priority_exponent importance_exponent importance_steps recent_fraction
@@ -71,7 +71,7 @@ NAMES: dict[type, str] = {
     PlannerState: "tries successor lead distance predicted tested",
     CellsState: "slots centres counts points steps",
     Visit: "cells next_cells novelty off_policy",
-    Memory: "hashes actions things",
+    Memory: "hashes actions ages",
     ActingState: "actor frames first reward off_policy memory",
     ReplayState: "storage sampler",
     StorageState: "frames next_row current records cursor ticks",
@@ -91,7 +91,14 @@ NAMES: dict[type, str] = {
     Observation: "obs legal",
 }
 """What each record's fields are called in a file, in the order of the fields."""
-_UNNAMED = {"init_from": "", "dataset": "", "offline": False, "conservatism": 0.0, "recall": False}
+_UNNAMED = {
+    "init_from": "",
+    "dataset": "",
+    "offline": False,
+    "conservatism": 0.0,
+    "recall": False,
+    "action_gap": 0.0,
+}
 """What a recipe that does not name these settings means."""
 
 

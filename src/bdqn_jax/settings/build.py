@@ -46,7 +46,7 @@ NUMBERS = (
 SWITCHES = (
     *(("prior_scale",), ("input_rate",), ("max_grad_norm",), ("repeat_penalty",)),
     *(("reward_noise", "relative_noise"), ("epsilon_start", "epsilon_end"), ("averaging",)),
-    ("conservatism",),
+    *(("conservatism",), ("action_gap",)),
 )
 """These too, unless all of a group are 0. The agent then lacks their feature."""
 SCHEDULE = (
@@ -157,6 +157,7 @@ class Builder:
             gamma=self.values.gamma,
             target_period=config.target_period,
             averaging=self.values.averaging if config.averaging else None,
+            action_gap=self.values.action_gap if config.action_gap else None,
         )
 
     def mask(self) -> masks.Mask:
@@ -255,6 +256,7 @@ class Builder:
             *(QFunction(network), self._optimizer(network), Objective()),
             *(losses.LOSSES["squared"], losses.plain, values.novelty_gamma),
             target_period=self.config.target_period,
+            action_gap=values.action_gap if self.config.action_gap else None,
         )
         space, count = self.recipe.spaces.observation, network.num_actions
         counted = self.config.count_elements and any(map(Elements.counts, jax.tree.leaves(space)))

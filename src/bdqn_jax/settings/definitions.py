@@ -223,6 +223,12 @@ class Config:
     averaging: float = _fraction(
         0.0, "The policy averages the parameters over about this part of the updates so far."
     )
+    action_gap: float = _setting(
+        0.0,
+        "Advantage learning: a target loses this part of how far its action is below the best.",
+        at_least=0,
+        below=1,
+    )
     loss: Literal["huber", "squared"] = _setting("huber", "Loss on the temporal-difference error.")
     clip_rewards: bool = _setting(False, "Learn from rewards clipped to [-1, 1]. Scores stay raw.")
     normalize_rewards: bool = _setting(

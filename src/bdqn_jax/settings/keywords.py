@@ -106,6 +106,7 @@ class Keywords(TypedDict, total=False):
     target_rule: Literal["double", "plain", "optimistic"] | Any
     target_period: float
     averaging: float
+    action_gap: float
     loss: Literal["huber", "squared"] | Any
     clip_rewards: bool
     normalize_rewards: bool

@@ -119,7 +119,8 @@ _PIXELS: Settings = {
 PRESETS: dict[str, Settings] = {
     "explorer": _EXPLORER,
     # Such a view is often a part of the world, in which a policy without memory goes in circles.
-    "explorer-grid": _EXPLORER | {"recall": True, "repeat_penalty": 0.05, "gamma": 0.98},
+    "explorer-grid": _EXPLORER
+    | {"recall": True, "repeat_penalty": 0.05, "gamma": 0.98, "action_gap": 0.7},
     # Few, large steps on a short replay. It explores no further than its random actions reach.
     "quick": _EXPLORER
     | {"algorithm": "bootstrapped", "num_heads": 5, "torso_sizes": (64, 64), "n_step": 4}
