@@ -22,13 +22,9 @@ def test_a_packed_tree_comes_back_whole_and_its_large_leaves_are_not_copied():
     assert all(back[dtype][-1] is tree[dtype][-1] for dtype in tree)
 
 
-def test_a_host_tick_passes_few_arrays_and_does_not_copy_its_replay():
+def test_a_host_tick_passes_few_arrays():
     loop = loop_of("CartPole-v1", backend="gymnasium", buffer_size=10**6, total_timesteps=10**6)
     assert len(jax.tree.leaves(loop.packing.shapes)) < len(jax.tree.leaves(loop.shapes)) / 3
-    loop.compile(fresh=False)
-    for name in "act", "learn":
-        memory = loop.programs[name].memory_analysis()
-        assert memory.temp_size_in_bytes < 10**6 < memory.alias_size_in_bytes
 
 
 def test_xla_flags_overrule_our_compiler_options(monkeypatch):

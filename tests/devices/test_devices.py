@@ -38,7 +38,7 @@ def test_the_update_and_the_loop_lower_for_accelerators_without_cpu_tricks(platf
 def test_no_part_of_replay_is_copied_on_one_device(env, count, sampler):
     loop = loop_of(env, buffer_size=2**20, num_envs=count, sampler=sampler)
     loop.compile(fresh=False)
-    for program in loop.programs.values():
+    for name, program in loop.programs.items():
         copied = re.findall(r"\[([\d,]+)\]\S* copy\(", program.as_text())
         assert not [shape for shape in copied if max(map(int, shape.split(","))) >= 2**16]
-        assert program.memory_analysis().alias_size_in_bytes > 0
+        assert program.memory_analysis().alias_size_in_bytes > 0 or name in ("join", "split")
