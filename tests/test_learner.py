@@ -104,7 +104,8 @@ def numpy_head(config, state, batch, k):
     [
         {},
         {"torso_sizes": 6, "dueling": True, "prior_scale": 2},
-        {"target_rule": "plain", "loss": "squared", "prior_scale": 1, "action_gap": 0.7},
+        {"target_rule": "plain", "loss": "squared", "prior_scale": 1},
+        {"prior_scale": 1, "action_gap": 0.7},
     ],
 )
 def test_the_update_equals_numpy_head_by_head(settings, index):

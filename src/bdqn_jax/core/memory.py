@@ -1,4 +1,4 @@
-"""What an episode has done so far, so that a policy can tell when it is going round in circles."""
+"""What an episode has seen and done so far, for `recall` and the penalty on repeats."""
 
 from typing import Any, NamedTuple
 
