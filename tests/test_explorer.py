@@ -233,5 +233,16 @@ def test_returns_take_one_step_among_familiar_states_only_if_those_follow_at_ran
     states = np.random.default_rng(0).integers(5, size=801) if is_random else np.arange(801) % 5
     ends = np.arange(800) % 20 == 19
     steps = bdqn.Transition(states[:-1], np.zeros(800, int), 1.0, states[1:], False, ends)
+    ticks = jax.tree.map(lambda x: np.broadcast_to(x, 800)[:, None], steps)
+    start = agent.init(jax.random.key(0))
+    state, _ = jax.lax.scan(lambda own, step: (agent.observe(own, step), None), start, ticks)
+    discounts = agent.transitions(state).discount[np.array([10, 790])]
+    assert discounts.tolist() == [0.5**4, 1 if is_random else 0.5**4]
+
+
+def test_no_return_follows_a_logged_action_which_the_heads_did_not_choose():
+    agent = bdqn.make_agent(Discrete(9), Discrete(2), num_envs=1, buffer_size=16, torso_sizes=4)
+    steps = bdqn.Transition(np.arange(8), np.ones(8, int), np.arange(8), np.arange(1, 9), 0, 0)
     batch = agent.transitions(agent.fill(agent.init(jax.random.key(0)), steps))
-    assert batch.discount[np.array([10, 790])].tolist() == [0.5**4, 1 if is_random else 0.5**4]
+    assert agent.config.n_step > 1
+    np.testing.assert_array_equal([batch.reward, batch.next_obs], [steps.reward, steps.next_obs])

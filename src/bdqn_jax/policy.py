@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from bdqn_jax.core import exploration
-from bdqn_jax.core.actors import ILLEGAL
-from bdqn_jax.core.cells import hashes
-from bdqn_jax.core.memory import Memory, discouraged
+from bdqn_jax.core.acting import appraise
+from bdqn_jax.core.memory import Memory
 from bdqn_jax.core.values import Weights
 from bdqn_jax.envs.steps import MASK_KEY
 from bdqn_jax.errors import BdqnError
@@ -55,8 +54,6 @@ class Model:
         """This model's programs, for another recipe of the same structure."""
         other = copy.copy(self)
         other.recipe = recipe
-        if recipe.config.repeat_penalty != self.recipe.config.repeat_penalty:
-            other.choose = jax.jit(other._choose, static_argnums=(0, 4))
         return other
 
     @property
@@ -72,19 +69,22 @@ class Model:
         return self.q.in_rewards(weights, jax.tree.map(lambda x: x[None], obs))[0]
 
     def _choose(
-        self, structure: Any, leaves: Any, obs: Tree, legal: Any, head: int | None, memory: Any
+        self,
+        structure: Any,
+        leaves: list[jax.Array],
+        obs: Tree,
+        legal: Any,
+        head: int | None,
+        memory: Memory | None,
+        repeat_penalty: float | None,
     ) -> tuple[jax.Array, Memory | None]:
         """An action for each of a batch, which may be of one, and the next memory."""
         obs = jax.tree.map(lambda field, x: x.reshape(-1, *field.shape), self.space, obs)
         frames = observations.latest(self.recipe.spaces.observation, obs)
-        recalled = self.q.recall(memory, frames) if self.q.recall else None
-        q = self.q(jax.tree.unflatten(structure, leaves), obs, recalled=recalled)
+        legal = None if legal is None else legal.reshape(-1, legal.shape[-1])
+        weights = jax.tree.unflatten(structure, leaves)
+        q = appraise(self.q, weights, obs, frames, legal, memory, repeat_penalty).q
         valid = observations.are_valid(self.space, obs) & jnp.isfinite(q).all(axis=(1, 2))
-        if legal is not None:
-            q = jnp.where(legal.reshape(len(q), 1, -1), q, ILLEGAL)
-        if memory:
-            repeats = memory.repeats(hashes(frames), q.shape[-1])
-            q = discouraged(q, repeats, self.recipe.config.repeat_penalty)
         action = jax.vmap(exploration.vote)(q if head is None else q[:, head : head + 1])
         memory = memory and self.q.remember(memory, frames, action)
         return jnp.where(valid, action, _NOT_FINITE), memory
@@ -151,7 +151,8 @@ class Policy:
         count = math.prod(batch)
         if memory is not None and not self._fits(memory, count):
             raise BdqnError(f"memory must come from policy.new_memory({count}), or from predict.")
-        index, memory = self.model.choose(*self._on_device, obs, legal, head, memory)
+        penalty = recipe.config.repeat_penalty or None
+        index, memory = self.model.choose(*self._on_device, obs, legal, head, memory, penalty)
         index = np.asarray(index).reshape(batch)
         if _NOT_FINITE in index.flat:
             raise BdqnError(

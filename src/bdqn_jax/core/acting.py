@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,37 @@ class ActingState(NamedTuple):
     off_policy: Bool[Array, "E"] | None = None
     """With an explorer: whether it chose the latest action, against the heads' advice."""
     memory: Memory | None = None
+
+
+class Appraisal(NamedTuple):
+    """The values by which actions are chosen, and what was looked up for them."""
+
+    q: Float[Array, "E K A"]
+    cells: Int[Array, "E F"] | None
+    recalled: Bool[Array, "E R"] | None
+    repeats: Float[Array, "E A"] | float
+
+
+def appraise(
+    function: QFunction,
+    weights: Weights,
+    obs: Tree,
+    frames: Tree,
+    legal: Bool[Array, "E A"] | None,
+    memory: Memory | None,
+    repeat_penalty: Number,
+    key: Key | None = None,
+) -> Appraisal:
+    """Values with illegal actions ruled out and repeats discouraged. `obs` ends with `frames`."""
+    recalled = function.recall(memory, frames) if function.recall and memory else None
+    cells = function.find_cells(weights, obs)
+    q = function(weights, obs, key, cells, recalled)
+    if legal is not None:
+        q = jnp.where(legal[:, None], q, ILLEGAL)
+    if not memory or repeat_penalty is None:
+        return Appraisal(q, cells, recalled, 0.0)
+    repeats = memory.repeats(hashes(frames), q.shape[-1])
+    return Appraisal(discouraged(q, repeats, repeat_penalty), cells, recalled, repeats)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,23 +104,19 @@ class Acting:
         `guide` is given the observations, their cells, what is recalled, and each action's repeats.
         """
         memory, frames = state.memory and state.memory.cleared(state.first), obs
-        recalled = self.q.recall(memory, frames) if self.q.recall and memory else None
         if state.frames is not None:
             obs = jax.tree.map(
                 lambda old, new: jax.vmap(_push)(old, new, state.first), state.frames, obs
             )
             state = state._replace(frames=obs)
-        cells: Any = self.q.find_cells(weights, obs)
-        q = self.q(weights, obs, keys[0] if self.is_noisy else None, cells, recalled)
+        noise_key = keys[0] if self.is_noisy else None
+        q, *looked_up = appraise(
+            self.q, weights, obs, frames, legal, memory, self.repeat_penalty, noise_key
+        )
         allowed = jnp.ones((len(q), q.shape[-1]), bool) if legal is None else legal
-        q = jnp.where(allowed[:, None], q, ILLEGAL)
-        repeats: Any = 0.0
-        if memory and self.repeat_penalty is not None:
-            repeats = memory.repeats(hashes(frames), q.shape[-1])
-            q = discouraged(q, repeats, self.repeat_penalty)
         seen = observations.restore(self.q.network.encoder.space, obs)
         view = View(seen, q, allowed, state.first, state.reward, step, self.epsilon.at(step))
-        view = view._replace(guide=guide(obs, cells, recalled, repeats) if guide else None)
+        view = view._replace(guide=guide(obs, *looked_up) if guide else None)
 
         def choose(own: Tree, key: Key, view: View) -> tuple[Tree, Array, Array]:
             key, spare_key = (key, None) if legal is None else jax.random.split(key)
@@ -116,13 +143,14 @@ class Acting:
         memory = state.memory and self.q.remember(state.memory.cleared(state.first), frames, action)
         return state._replace(first=ended, reward=reward, memory=memory)
 
-    def recalled(self, state: ActingState, step: Transition) -> Bool[Array, "E 2 R"] | None:
-        """What is recalled before a step, and after it."""
-        if not (self.q.recall and state.memory):
+    def recalled(
+        self, before: ActingState, after: ActingState, step: Transition
+    ) -> Bool[Array, "E 2 R"] | None:
+        """What is recalled on each side of a step."""
+        if not (self.q.recall and before.memory and after.memory):
             return None
-        before = state.memory.cleared(state.first)
-        after = self.q.remember(before, step.obs, step.action)
-        return jnp.stack([self.q.recall(before, step.obs), self.q.recall(after, step.next_obs)], 1)
+        earlier = self.q.recall(before.memory.cleared(before.first), step.obs)
+        return jnp.stack([earlier, self.q.recall(after.memory, step.next_obs)], axis=1)
 
     def heads(self, state: ActingState) -> Int[Array, "E"]:
         """The number that each environment logs as its episode's head."""

@@ -70,6 +70,12 @@ class AgentState(NamedTuple):
             self.faults,
         )
 
+    @property
+    def for_logged_steps(self) -> "AgentState":
+        """This state, about to observe actions that its heads did not choose."""
+        off_policy = jax.tree.map(jnp.ones_like, self.acting.off_policy)
+        return self._replace(acting=self.acting._replace(off_policy=off_policy))
+
     def with_learned(self, learned: Tree) -> "AgentState":
         """This state with another `learned` part."""
         learner, novelty, bonus, sampler, key, faults = learned
@@ -130,8 +136,9 @@ class Agent:
         parts, space = self.components(state.numbers), self.sizes.frame
         network = parts.learner.q.network
         key, bonus_key, reward_key, mask_key = jax.random.split(state.key, 4)
-        step = step._replace(first=state.acting.first)
-        step = step._replace(recalled=parts.acting.recalled(state.acting, step))
+        acting = parts.acting.after(state.acting, step.obs, step.action, step.reward, step.ended)
+        recalled = parts.acting.recalled(state.acting, acting, step)
+        step = step._replace(first=state.acting.first, recalled=recalled)
         bonus, extra = parts.bonus.observe(state.bonus, bonus_key, restore_both(space, step))
         reward = parts.rewards(reward_key, step.reward, parts.bonus_scale * extra)
         mask = parts.mask(mask_key, (self.sizes.num_envs, network.num_heads))
@@ -155,7 +162,7 @@ class Agent:
             | Fault.ACTION.unless(step.action >= 0)
         )
         return state._replace(
-            acting=parts.acting.after(state.acting, step.obs, step.action, step.reward, step.ended),
+            acting=acting,
             bonus=bonus,
             replay=parts.replay.add(state.replay, step._replace(reward=reward), mask),
             key=key,

@@ -141,11 +141,8 @@ class Loop(abc.ABC):
             def observe(t: Array, agent: AgentState) -> AgentState:
                 return self.agent.observe(agent, jax.tree.map(lambda x: x[t], steps))
 
-            # The heads chose none of these actions, which the explorer's returns allow for.
-            acting = state.agent.acting
-            logged = acting._replace(off_policy=jax.tree.map(jnp.ones_like, acting.off_policy))
-            agent = lax.fori_loop(0, count, observe, state.agent._replace(acting=logged))
-            acting = acting._replace(first=agent.acting.first)
+            agent = lax.fori_loop(0, count, observe, state.agent.for_logged_steps)
+            acting = state.agent.acting._replace(first=agent.acting.first)
             return state._replace(agent=agent._replace(acting=acting))
 
         each = self.placement.each_seed(fill)

@@ -173,7 +173,7 @@ class Agent(Standalone):
         ticks = jax.tree.map(
             lambda x: x.reshape(len(everywhere), -1, *x.shape[1:]).swapaxes(0, 1), steps
         )
-        start = self._agent.truncate(state, everywhere)
+        start = self._agent.truncate(state.for_logged_steps, everywhere)
         filled, _ = lax.scan(lambda own, step: (self._observed(own, step), None), start, ticks)
         filled = self._agent.truncate(filled, everywhere)
         return filled._replace(acting=state.acting, ticks=state.ticks)
