@@ -246,3 +246,12 @@ def test_no_return_follows_a_logged_action_which_the_heads_did_not_choose():
     batch = agent.transitions(agent.fill(agent.init(jax.random.key(0)), steps))
     assert agent.config.n_step > 1
     np.testing.assert_array_equal([batch.reward, batch.next_obs], [steps.reward, steps.next_obs])
+
+
+def test_predict_refuses_values_that_are_not_finite_even_for_an_illegal_action():
+    agent = bdqn.make_agent(Discrete(9), Discrete(2), num_envs=1, buffer_size=16, torso_sizes=4)
+    state = agent.observe(agent.init(jax.random.key(0)), bdqn.Transition([0], [0], 0, [1], 0, 0))
+    policy = agent.policy(state)
+    policy.weights.params.cell_values[:, 1] = np.nan
+    with pytest.raises(bdqn.BdqnError, match="not finite"):
+        policy.predict(0, action_mask=[1, 0])

@@ -83,8 +83,8 @@ class Model:
         frames = observations.latest(self.recipe.spaces.observation, obs)
         legal = None if legal is None else legal.reshape(-1, legal.shape[-1])
         weights = jax.tree.unflatten(structure, leaves)
-        q = appraise(self.q, weights, obs, frames, legal, memory, repeat_penalty).q
-        valid = observations.are_valid(self.space, obs) & jnp.isfinite(q).all(axis=(1, 2))
+        q, is_finite, *_ = appraise(self.q, weights, obs, frames, legal, memory, repeat_penalty)
+        valid = observations.are_valid(self.space, obs) & is_finite
         action = jax.vmap(exploration.vote)(q if head is None else q[:, head : head + 1])
         memory = memory and self.q.remember(memory, frames, action)
         return jnp.where(valid, action, _NOT_FINITE), memory

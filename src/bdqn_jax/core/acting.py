@@ -36,6 +36,8 @@ class Appraisal(NamedTuple):
     """The values by which actions are chosen, and what was looked up for them."""
 
     q: Float[Array, "E K A"]
+    is_finite: Bool[Array, "E"]
+    """Whether every action's values were, the illegal ones' included."""
     cells: Int[Array, "E F"] | None
     recalled: Bool[Array, "E R"] | None
     repeats: Float[Array, "E A"] | float
@@ -55,12 +57,13 @@ def appraise(
     recalled = function.recall(memory, frames) if function.recall and memory else None
     cells = function.find_cells(weights, obs)
     q = function(weights, obs, key, cells, recalled)
+    is_finite = jnp.isfinite(q).all(axis=(1, 2))
     if legal is not None:
         q = jnp.where(legal[:, None], q, ILLEGAL)
     if not memory or repeat_penalty is None:
-        return Appraisal(q, cells, recalled, 0.0)
+        return Appraisal(q, is_finite, cells, recalled, 0.0)
     repeats = memory.repeats(hashes(frames), q.shape[-1])
-    return Appraisal(discouraged(q, repeats, repeat_penalty), cells, recalled, repeats)
+    return Appraisal(discouraged(q, repeats, repeat_penalty), is_finite, cells, recalled, repeats)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +113,7 @@ class Acting:
             )
             state = state._replace(frames=obs)
         noise_key = keys[0] if self.is_noisy else None
-        q, *looked_up = appraise(
+        q, _, *looked_up = appraise(
             self.q, weights, obs, frames, legal, memory, self.repeat_penalty, noise_key
         )
         allowed = jnp.ones((len(q), q.shape[-1]), bool) if legal is None else legal
